@@ -4,16 +4,19 @@
 Every cell is a `Support`; `mmref.backends.evidence` says how strong its evidence is.
 """
 
+import os
 import tomllib
 from collections.abc import Iterator
 from importlib import metadata, resources
 
+from mmref.backends.catalogue.families import architectures_in, family_of
 from mmref.backends.catalogue.own import MMREF, MMREF_DYNAMO
 from mmref.backends.catalogue.schema import (
     INPUT_FORMS,
     MODALITIES,
     Backend,
     Deployment,
+    EncoderModels,
     Encoding,
     Flag,
     Hop,
@@ -48,6 +51,7 @@ __all__ = [
     "Worker",
     "cells",
     "cited_symbols",
+    "encoder_refusal",
     "release",
     "versions",
 ]
@@ -65,9 +69,27 @@ def cells(backend: Backend) -> Iterator[Support]:
 
 def cited_symbols() -> list[Symbol]:
     """Every citation of another project's wheel, once each."""
-    claims: list[Support | Pitfall] = [cell for backend in BACKENDS.values() for cell in cells(backend)]
+    claims: list[Support | Pitfall | EncoderModels] = [cell for each in BACKENDS.values() for cell in cells(each)]
     claims += PITFALLS
+    claims += [each.encoder for backend in BACKENDS.values() for each in (*backend.deployments, *backend.standalone)]
     return list(dict.fromkeys(each for claim in claims for each in claim.symbols if each.distribution != "mmref"))
+
+
+def encoder_refusal(backend: str, model: str, model_type: str | None = None, *, standalone: bool = False) -> str | None:
+    """Why the backend's separate encoder does not take this name or folder. None unless that is known."""
+    takes = BACKENDS[backend].deployment("E/PD", standalone).encoder
+    family = family_of(model, model_type)
+    for unfit, reason in takes.unfit:
+        if family == unfit:
+            return reason
+    if takes.only and family and family not in takes.only:
+        return takes.reason
+    elsewhere = model.startswith(("/", ".")) and not os.path.isdir(model)  # a folder on the host that will serve
+    known = any(name in model.lower() for name in takes.names) or set(architectures_in(model)) & {*takes.architectures}
+    if takes.names and not (known or elsewhere):
+        names = ", ".join(takes.names)
+        return f"{takes.reason}, and knows them by a folder's config.json or a name that holds one of {names}"
+    return None
 
 
 def versions(backend: str, standalone: bool = False) -> dict[str, str]:

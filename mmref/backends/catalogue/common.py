@@ -6,7 +6,6 @@ from mmref.topology import PATTERNS
 EPD, E_PD, E_P_D, EP_D = PATTERNS
 
 ENABLE_MULTIMODAL = Flag("--enable-multimodal", None, "opts in to requests that carry media")
-LLAMA_4 = r"llama-?4\b"
 REQUEST_PLANE = "Dynamo's request plane"
 
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from mmref.backends.catalogue.families import Family
 from mmref.topology import Pattern
 
 Modality = Literal["image", "video", "audio"]
@@ -91,6 +92,19 @@ class Encoding:
 
 
 @dataclass(frozen=True)
+class EncoderModels:
+    """The models that a separate encoder takes. By default, all."""
+
+    only: tuple[Family, ...] = ()
+    reason: str = ""  # why it takes no others
+    unfit: tuple[tuple[Family, str], ...] = ()  # families with a reason of their own
+    # An encoder that reads no config from the Hub needs one of these names, or a folder of these architectures.
+    names: tuple[str, ...] = ()
+    architectures: tuple[str, ...] = ()
+    symbols: tuple[Symbol, ...] = ()
+
+
+@dataclass(frozen=True)
 class Deployment:
     """One backend in one pattern, under Dynamo or standalone."""
 
@@ -102,7 +116,7 @@ class Deployment:
     media: Mapping[Modality, Encoding] = field(default_factory=dict)  # empty for an engine used standalone
     standalone: bool = False
     one_host: str = ""  # why encode and prefill must share a host, if they must
-    unfit_models: Mapping[str, str] = field(default_factory=dict)  # reasons, by an expression as in Pitfall.models
+    encoder: EncoderModels = EncoderModels()
 
     @property
     def script(self) -> str | None:

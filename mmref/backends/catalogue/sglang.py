@@ -1,12 +1,12 @@
 """SGLang."""
 
+from mmref.backends.catalogue import families
 from mmref.backends.catalogue.common import (
     E_P_D,
     E_PD,
     ENABLE_MULTIMODAL,
     EP_D,
     EPD,
-    LLAMA_4,
     REQUEST_PLANE,
     dynamo,
     mode,
@@ -17,6 +17,7 @@ from mmref.backends.catalogue.schema import (
     MODALITIES,
     Backend,
     Deployment,
+    EncoderModels,
     Encoding,
     Flag,
     Hop,
@@ -40,6 +41,7 @@ ENCODER = Worker(
 ENCODES = dynamo("sglang/init_multimodal.py", "init_multimodal_encode_worker")
 CONSUMES = dynamo("sglang/init_multimodal.py", "init_multimodal_worker")
 PREFILLS = dynamo("sglang/init_multimodal.py", "init_multimodal_prefill_worker")
+_HANDLER = "sglang/request_handlers/multimodal/encode_worker_handler.py"
 NO_TEXT = "the encoder is the entry point and rejects requests without a picture or video"
 
 
@@ -52,8 +54,7 @@ def _split(*holds: str) -> Symbol:
 
 
 def _encoder(*holds: str, lacks: tuple[str, ...] = ()) -> Symbol:
-    file = "sglang/request_handlers/multimodal/encode_worker_handler.py"
-    return dynamo(file, "MultimodalEncodeWorkerHandler._extract_media_inputs", *holds, lacks=lacks)
+    return dynamo(_HANDLER, "MultimodalEncodeWorkerHandler._extract_media_inputs", *holds, lacks=lacks)
 
 
 ON_ENCODER: dict[Modality, Encoding] = {
@@ -63,6 +64,15 @@ ON_ENCODER: dict[Modality, Encoding] = {
         "", Support((_encoder(lacks=("AUDIO_URL_KEY",)),), reason="the encode worker reads pictures and video only")
     ),
 }
+
+TAKES = EncoderModels(
+    only=(families.QWEN_VL, families.QWEN_3_OMNI),
+    reason="the encode worker needs Qwen's image token and grid: Qwen2-VL, Qwen2.5-VL, Qwen3-VL, Qwen3-Omni or Qwen3.5",
+    symbols=(
+        dynamo(_HANDLER, "MultimodalEncodeWorkerHandler.__init__", "chat_templates[", "<|image_pad|>"),
+        dynamo(_HANDLER, "MultimodalEncodeWorkerHandler._grid_units", "len(grid_item) != 3"),
+    ),
+)
 
 TO_ENCODER = (
     Hop("client", "frontend", "chat request", "HTTP"),
@@ -91,6 +101,7 @@ DEPLOYMENTS = (
             *reply("E"),
         ),
         ON_ENCODER,
+        encoder=TAKES,
     ),
     Deployment(
         "sglang",
@@ -112,6 +123,7 @@ DEPLOYMENTS = (
             *reply("E"),
         ),
         ON_ENCODER,
+        encoder=TAKES,
     ),
     Deployment(
         "sglang",
@@ -135,8 +147,21 @@ SERVES = _own("cli/serve.py", "serve")
 SPLITS_E = _own("srt/arg_groups/pd_disaggregation_hook.py", "handle_encoder_disaggregation", "encoder_only")
 SPLITS_PD = _own("srt/arg_groups/pd_disaggregation_hook.py", "handle_pd_disaggregation")
 ROUTES = Symbol("sglang-router", "sglang_router/launch_router.py", "launch_router", standalone=True)
-ALLOWED = "only for the architectures that SGLang lists, among them Qwen's and Kimi's but not LLaVA or Llama 4"
-UNLISTED = {f"llava|{LLAMA_4}": "SGLang's separate encoder takes neither LLaVA nor Llama 4"}
+ALLOWED = "only for the architectures that SGLang lists: Qwen's and Kimi's, but not Gemma, InternVL, LLaVA or Llama 4"
+_LISTED = (
+    families.QWEN_VL,
+    families.QWEN_3_OMNI,
+    families.QWEN_2_AUDIO,
+    families.QWEN_2_OMNI,
+    families.KIMI,
+    families.SGLANG_ONLY,
+)
+_SPELLED_OUT = [name for each in _LISTED for name in each.architectures if not name.startswith("Inkling2")]
+LISTED = EncoderModels(
+    only=_LISTED,
+    reason=f"a separate encoder is {ALLOWED}",
+    symbols=(_own("srt/arg_groups/pd_disaggregation_hook.py", SPLITS_E.name, *_SPELLED_OUT, "INKLING2_ARCHS"),),
+)
 
 LANGUAGE_ONLY = Flag("--language-only", None, "leaves media to the servers in --encoder-urls")
 OWN_ENCODER = Worker("E", "encodes media", (Flag("--encoder-only", None, "loads the media towers only"),))
@@ -150,7 +175,7 @@ STANDALONE = (
         Support((SERVES, SPLITS_E), note=ALLOWED),
         (OWN_ENCODER, Worker("PD", "calls the encoder, prefills and generates", (LANGUAGE_ONLY,))),
         standalone=True,
-        unfit_models=UNLISTED,
+        encoder=LISTED,
     ),
     Deployment(
         "sglang",
@@ -162,7 +187,7 @@ STANDALONE = (
             OWN_DECODER,
         ),
         standalone=True,
-        unfit_models=UNLISTED,
+        encoder=LISTED,
     ),
     Deployment(
         "sglang",

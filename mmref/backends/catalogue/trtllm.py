@@ -1,10 +1,11 @@
 """TensorRT-LLM. PyPI has no wheel of the engine, so only Dynamo's side of it is cited."""
 
-from mmref.backends.catalogue import common
+from mmref.backends.catalogue import common, families
 from mmref.backends.catalogue.common import E_P_D, E_PD, ENABLE_MULTIMODAL, EP_D, EPD, dynamo, mode, prefill_first
 from mmref.backends.catalogue.schema import (
     Backend,
     Deployment,
+    EncoderModels,
     Encoding,
     Flag,
     Launcher,
@@ -62,8 +63,8 @@ def _under_dynamo(pattern: Pattern, support: Support, *workers: Worker) -> Deplo
     if encoder != "E":
         return Deployment("trtllm", pattern, support, workers, flow, media)
     one_host = "TensorRT-LLM's encoder hands embeddings over as CUDA IPC handles"
-    unfit = {common.LLAMA_4: "TensorRT-LLM has no separate encoder for Llama 4"}
-    return Deployment("trtllm", pattern, support, workers, flow, media, one_host=one_host, unfit_models=unfit)
+    models = EncoderModels(unfit=((families.LLAMA_4, "TensorRT-LLM has no separate encoder for Llama 4"),))
+    return Deployment("trtllm", pattern, support, workers, flow, media, one_host=one_host, encoder=models)
 
 
 DEPLOYMENTS = (

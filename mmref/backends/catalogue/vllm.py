@@ -1,10 +1,11 @@
 """vLLM."""
 
-from mmref.backends.catalogue import common
+from mmref.backends.catalogue import common, families
 from mmref.backends.catalogue.common import E_P_D, E_PD, ENABLE_MULTIMODAL, EP_D, EPD, dynamo, mode, prefill_first
 from mmref.backends.catalogue.schema import (
     Backend,
     Deployment,
+    EncoderModels,
     Encoding,
     Flag,
     Launcher,
@@ -103,6 +104,21 @@ LLAVA_FEATURES = Pitfall(
     ),
 )
 
+_NAMES = ("qwen2-vl", "qwen2.5-vl", "qwen3-vl", "qwen3.5")
+_UNLISTED = "Qwen3_5MoeForConditionalGeneration"
+_LISTED = tuple(each for each in families.QWEN_VL.architectures if each != _UNLISTED)
+TAKES = EncoderModels(
+    only=(families.QWEN_VL,),
+    reason=ENCODER_MODELS,
+    unfit=((families.LLAVA, LLAVA_FEATURES.symptom),),
+    names=_NAMES,
+    architectures=_LISTED,
+    symbols=(
+        dynamo("vllm/multimodal_utils/model.py", "_FAMILY_NAME_PATTERNS", *_NAMES),
+        dynamo("vllm/multimodal_utils/model.py", "_FAMILY_ARCHITECTURES", *_LISTED, lacks=(_UNLISTED,)),
+    ),
+)
+
 
 def _media(pattern: Pattern) -> dict[Modality, Encoding]:
     def inline(key: str) -> Encoding:
@@ -121,10 +137,8 @@ def _media(pattern: Pattern) -> dict[Modality, Encoding]:
 
 def _under_dynamo(pattern: Pattern, support: Support, *workers: Worker) -> Deployment:
     flow = prefill_first(pattern.group_of("P").stages, "NIXL", "NIXL")
-    unfit = {common.LLAMA_4: ENCODER_MODELS, LLAVA_FEATURES.models: LLAVA_FEATURES.symptom}
-    return Deployment(
-        "vllm", pattern, support, workers, flow, _media(pattern), unfit_models=unfit if ENCODER in workers else {}
-    )
+    models = TAKES if ENCODER in workers else EncoderModels()
+    return Deployment("vllm", pattern, support, workers, flow, _media(pattern), encoder=models)
 
 
 DEPLOYMENTS = (

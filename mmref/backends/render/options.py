@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NoReturn
 
-from mmref.backends.catalogue import BACKENDS, Backend, Deployment, Launcher
+from mmref.backends.catalogue import BACKENDS, Backend, Deployment, Launcher, encoder_refusal
 from mmref.errors import UserError
 from mmref.topology import Group, Pattern
 
@@ -124,9 +124,8 @@ def validate(options: Options) -> None:
 
 
 def _validate_encoder(options: Options) -> None:
-    for models, reason in options.deployment.unfit_models.items():
-        if re.search(models, options.model.lower()):
-            refuse(reason, options.inline_encoder)
+    if reason := encoder_refusal(options.backend, options.model, standalone=options.standalone):
+        refuse(reason, options.inline_encoder)
     if options.ep.get("E", 1) > 1:
         refuse("an encoder has no experts", "name P or D in --ep")
     if options.gpus("E") > 1 and (options.share_gpus or not options.standalone):
