@@ -21,7 +21,7 @@ def check(
 ) -> None:
     """Check launch commands against the backends' real flags, without running them.
 
-    Exits with 0 when clean, 1 on findings, and 2 when a file cannot be read.
+    Exits with 0 when clean, 1 on findings, and 2 when a file cannot be read or written.
     """
     from mmref.backends.check import check_file
 

@@ -193,6 +193,70 @@ def test_fix_leaves_what_it_could_get_wrong(text, kind):
     assert report.fixed == text
 
 
+OLD, NEW = "--store-kv", "--discovery-backend"
+ARGS = f"[-m, dynamo.vllm, {OLD}, file]"
+
+
+@pytest.mark.parametrize(
+    ("text", "kind"),
+    [
+        *(
+            (f"F={OLD}\n{VLLM} $F file &\n{use}", "shell")
+            for use in (
+                "other $F x",
+                'G="$F x"; other $G',
+                'G="$F x"; echo $G | other',
+                "G=${F#--}; other $G",
+                "G=$F other",
+                "export F; other",
+                "set -a; G=$F; other",
+                "other <<END\n$F\nEND",
+                "trap 'other $F' EXIT",
+                "later() { other $F; }",
+                f'[ "$F" = {OLD} ] && other',
+                "N=F; other ${!N}",
+                'printf -v G %s "$F"; other $G',
+                "trtllm-serve m $F",
+                "vllm serve m --served-model-name=a$F",
+                "srun $F vllm serve m",
+            )
+        ),
+        (f'A=({OLD} file); {VLLM} "${{A[@]}}"; other "${{A[@]}}"', "shell"),
+        (f'A=(--request-plane http); {VLLM} "${{A[@]}}"; other "${{A[1]}}"', "shell"),
+        (f"for f in {OLD}; do {VLLM} $f file; echo $f >>flags; done", "shell"),
+        (f'both() {{ {VLLM} "$@"; other "$@"; }}; both {OLD} file', "shell"),
+        (f'both() {{ {VLLM} "$@"; echo "$1" | other; }}; both {OLD} file', "shell"),
+        (f'set -- {OLD} file; {VLLM} "$@"; echo "$1" | other', "shell"),
+        (f"```sh\nF={OLD}\n{VLLM} $F file\n```\n\n```sh\nother $F\n```", "markdown"),
+        (f"a: {{command: [python], args: &a {ARGS}}}\nb: {{command: [other], args: *a}}", "yaml"),
+        (f"a: {{args: &a {ARGS}}}\nb: {{options: *a}}", "yaml"),
+        (f"b: {{options: &a {ARGS}}}\na: {{args: *a}}", "yaml"),
+        (f"a: {{args: [-m, dynamo.vllm, &f {OLD}, file]}}\nb: {{label: *f}}", "yaml"),
+        (f"env: [{{name: F, value: {OLD}}}]\nargs: [-m, dynamo.vllm, $(F), file]", "yaml"),
+    ],
+)
+def test_fix_leaves_a_word_that_something_else_uses(text, kind):
+    report = check_text(text, kind)
+    assert [each.fixable for each in report.findings if each.code == "removed"] == [False]
+    assert report.fixed == text
+
+
+@pytest.mark.parametrize(
+    ("text", "kind"),
+    [
+        (f"F={OLD}; {VLLM} $F file & python -m dynamo.frontend $F file; other $FF {OLD}x", "shell"),
+        (f'F=${{F:-{OLD}}}; A=("$F" file); {VLLM} ${{A[@]+"${{A[@]}}"}}', "shell"),
+        (f'run() {{ "$@" & }}; log() {{ echo "$1"; }}; log hi; run other; run {VLLM} {OLD} file', "shell"),
+        (f'C="{VLLM} {OLD} file"; bash -c "$C"', "shell"),
+        (f"x-args: &a {ARGS}\na: {{args: *a}}\nb: {{args: *a}}", "yaml"),
+        (f"a: &a {{args: {ARGS}}}\nb: {{<<: *a}}", "yaml"),
+        (f"image: vllm/vllm-openai\nargs: [{OLD}x]\n---\nargs: {ARGS}", "yaml"),
+    ],
+)
+def test_fix_rewrites_a_word_that_only_launches_use(text, kind):
+    assert check_text(text, kind).fixed == text.replace(OLD, NEW).replace(f"{NEW}x", f"{OLD}x")
+
+
 def test_fix_loses_nothing_else(tmp_path):
     before = b"\xef\xbb\xbf# caf\xe9 \xc3\xa9\r\npython -m dynamo.vllm \\\r\n\t--store-kv file  \n# no final newline"
     path, link = tmp_path / "a.sh", tmp_path / "link.sh"

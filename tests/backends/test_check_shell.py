@@ -12,6 +12,7 @@ from mmref.backends.check.limits import Budget
 from mmref.backends.check.scope import Reading
 from mmref.backends.check.shell import follow
 from mmref.backends.check.text import UNKNOWN, Text
+from mmref.backends.check.uses import Uses
 from mmref.backends.check.words import Variables
 from mmref.errors import UserError
 from tests.upstream.argv import started_by
@@ -21,7 +22,7 @@ EXAMPLES = sorted((Path(__file__).parents[2] / "examples").rglob("*.sh"))
 
 def launches(script):
     """On the usual way through the script."""
-    return follow(Reading(Budget()), Text.of_file(script), Variables())[0]
+    return follow(Reading(Budget(), Uses("")), Text.of_file(script), Variables())[0]
 
 
 def by_bash(script):

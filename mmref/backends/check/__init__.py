@@ -19,6 +19,7 @@ from mmref.backends.check.notes import THIS, Severity, quoted
 from mmref.backends.check.process import Process
 from mmref.backends.check.text import UNKNOWN, Text
 from mmref.errors import UserError
+from mmref.files import write_whole
 
 __all__ = ["Command", "Finding", "Kind", "Report", "check_file", "check_text"]
 
@@ -76,14 +77,12 @@ def check_file(path: Path, fix: bool = False) -> Report:
         while fix and report.fixed != text:  # one fix may settle another, as a role does its connector
             rewritten += [each for each in report.findings + report.warnings if each.fixable]
             text, report = report.fixed, check_text(report.fixed, kind)
-        if text != content:
-            with path.open("r+b") as file:  # in place, which keeps its mode, owner and links
-                file.write(text.encode(errors="surrogateescape"))
-                file.truncate()
     except OSError as error:
         raise UserError(f"{path}: {error.strerror}") from error
     except UserError as error:
         raise UserError(f"{path} {error}") from error
+    if text != content:
+        write_whole(path, text.encode(errors="surrogateescape"))
     return replace(report, rewritten=tuple(rewritten))
 
 

@@ -13,6 +13,7 @@ from mmref.backends.check.process import Process
 from mmref.backends.check.scope import Reading
 from mmref.backends.check.shell import follow
 from mmref.backends.check.text import UNKNOWN, Text
+from mmref.backends.check.uses import Uses
 from mmref.backends.check.words import Variables
 from mmref.backends.snapshots import snapshots
 
@@ -30,6 +31,7 @@ class Checker:
         self.notes: list[Note] = []
         self.commands: set[tuple[int, str, str]] = set()
         self._read_by_script = set(re.findall(r"\$[{(]*(\w+)", content))
+        self._uses = Uses(content)
         self._bare: dict[int, bool] = {}
         self._changes: dict[int, set[fixes.Change | None]] = defaultdict(set)
 
@@ -44,17 +46,19 @@ class Checker:
             self.notes += deployment.judge_routes(usual)
 
     def change(self, note: Note) -> fixes.Change | None:
-        """A word may reach several commands. It is rewritten only if they all want the same."""
+        """A word may reach several commands. It is rewritten only if they all are launches that want the same."""
         wanted = self._changes[note.at]
-        return next(iter(wanted)) if note.edit and len(wanted) == 1 else None
+        change = next(iter(wanted)) if note.edit and len(wanted) == 1 else None
+        return None if not change or self._uses.shared(max(change.start, note.at), change.end) else change
 
     def _follow(self, process: Process) -> list[list[Launch]]:
+        self._uses.elsewhere([*process.variables.values(), *process.aliased])
         if process.unread:
             if mention := MENTION.search(process.script.chars):
                 at = process.script.origins[mention.start()]
                 self.notes.append(unchecked(at, f"{quoted(mention[0])} is not in a container's command"))
             return [[]]
-        reading = Reading(self.budget)
+        reading = Reading(self.budget, self._uses)
         given = Variables({name: [value] for name, value in process.variables.items()}, set(process.variables))
         runs = follow(reading, process.script, given, process.argv)
         self.notes += reading.notes
@@ -77,6 +81,7 @@ class Checker:
         self.budget.spend(2 * len(launch.words) + len(launch.variables) + 20)
         if not (snapshot := arguments.snapshot_for(launch)):
             self.notes.append(_no_snapshot(launch))
+            self._uses.elsewhere(launch.words)
             return None
         self.commands.add((launch.at, launch.command, snapshot.release))
         worker = arguments.read(launch, snapshot)
@@ -85,6 +90,8 @@ class Checker:
         edits = {note.at: fixes.change_for(note.edit, self.content, self._bare) for note in notes if note.edit}
         for word in launch.words:
             self._changes[word.at].add(edits.get(word.at))
+            if (inner := word.chars.find("--", 1)) > 0:  # a flag inside another word is none to this launch
+                self._uses.elsewhere([word[inner:]])
         return Judged(worker, notes)
 
     def _weigh(self, runs: list[list[Judged]], process: Process, alone: bool) -> None:

@@ -35,7 +35,7 @@ class Commands(Scope):
             return self.execute(words)
         saved = self.copied()
         for assignment in assignments:
-            self.assign(assignment, self.variables.exported.add)
+            self.assign(assignment, self.export)
         try:
             return self.execute(words)
         finally:
@@ -64,6 +64,7 @@ class Commands(Scope):
             case "read" | "mapfile" | "readarray" | "getopts" | "let" | "printf" if name != "printf" or "-v" in map(
                 str, words
             ):
+                self.reading.uses.elsewhere(arguments)
                 for word in arguments:
                     self.variables.forget(re.split(r"\W", word.chars)[0], word.at)
             case _:
@@ -74,6 +75,7 @@ class Commands(Scope):
         options = [word.chars for word in arguments]
         if "--" in options:
             self.variables.values["@"] = arguments[options.index("--") + 1 :]
+            self.reading.uses.arguments(arguments)
         elif options and re.fullmatch(
             r"[-+]\w*a\w*|[-+]o allexport", " ".join(options[: 1 + ("allexport" in options)])
         ):
@@ -86,6 +88,9 @@ class Commands(Scope):
         self.calls[name] = {"@": self.variables.values.get("@")}
         self.restore("@", arguments)
         self.script, body = self.functions[name]
+        self.reading.uses.arguments(
+            arguments or (), (self.script.at(body), self.script.source.origins[body.end_byte - 1])
+        )
         try:
             self.statement(body)
         except Leave as leave:
@@ -115,6 +120,8 @@ class Commands(Scope):
             with self.forked():
                 understood = self.unwrap(words, MAX_WRAPPING if wraps else 1)
             self.host = host
+        if head in INERT or not understood:
+            self.reading.uses.elsewhere(words)
         if len(self.launches) > started:
             if head == "exec":
                 raise Leave("exit")
@@ -137,6 +144,7 @@ class Commands(Scope):
                 exported = self.variables.environment()
                 self.variables = Variables({key: [value] for key, value in exported.items()}, set(exported))
                 self.variables.values["@"] = words[body + 2 :]
+                self.reading.uses.arguments(words[body + 2 :])
                 self.nested([words[body]])
             elif i and self.host is None and " " in word.chars and MENTION.search(word.chars):  # ssh host "…"
                 self.nested([word[len("--wrap=") :] if word.chars.startswith("--wrap=") else word])
@@ -144,7 +152,7 @@ class Commands(Scope):
                 if launches.ASSIGNMENT.match(word.chars) and (sets_variables or option in ("-e", "--env", "-x")):
                     key = word.chars.partition("=")[0]
                     self.variables.values[key], self.assigned[key] = [word[len(key) + 1 :]], word.at
-                    self.variables.exported.add(key)
+                    self.export(key)
                 elif sets_variables and option in ("-u", "--unset"):
                     self.variables.exported.discard(word.chars)
                 elif name in launches.ELSEWHERE or not word.known:
@@ -154,6 +162,7 @@ class Commands(Scope):
                 sets_variables |= name in ("env", "sudo")
                 own_entry_point |= word.chars.startswith("--entrypoint")
                 continue
+            self.reading.uses.elsewhere(words if name in INERT else words[:i])
             return True
         return False
 

@@ -4,6 +4,8 @@ import re
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any
 
 import yaml
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
@@ -16,6 +18,7 @@ from mmref.errors import UserError
 
 REFERENCE = rf"\$\((\w+)\)|{PLACEHOLDER}"
 TEMPLATED = r"|\$\{[^{}]*\}|\$[A-Za-z_]\w*"
+COMMAND_KEYS = ("command", "args")
 
 
 class NotYAML(UserError):
@@ -30,8 +33,9 @@ def in_yaml(source: Text, budget: Budget) -> Iterator[list[Process]]:
     plain = re.sub(r"\{\{[^{}\n]*\}\}", lambda match: f"$({'_' * (len(match[0]) - 3)})", plain)
     plain = re.sub(r"[\ud800-\udfff]", "_", plain)
     try:
-        depth = 0
+        depth, events = 0, []
         for event in yaml.parse(plain, loader):  # composing recurses, so depth is measured first
+            events.append(event)
             depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
             budget.spend()
             if depth > MAX_NESTING:
@@ -40,8 +44,32 @@ def in_yaml(source: Text, budget: Budget) -> Iterator[list[Process]]:
     except yaml.YAMLError as error:
         reason = " ".join(str(error).replace('in "<unicode string>",', "at").split())
         raise NotYAML(f"is not YAML: {reason}") from error
+    text = Text(plain, source.origins)
+    yield [Process(aliased=tuple(text[span] for span in _aliased(events)))]
     for document in documents:
-        yield list(Manifest(Text(plain, source.origins), budget).processes(document, Process(in_yaml=True)))
+        yield list(Manifest(text, budget).processes(document, Process(in_yaml=True)))
+
+
+def _aliased(events: list[Any]) -> list[slice]:
+    """The anchored scalars and lists that also stand outside a command. A mapping is read wherever it is merged."""
+    spans: dict[str, slice] = {}
+    stray: set[str] = set()  # anchors that are defined outside a command
+    opened, found = [], {}
+    for before, event in pairwise(events):
+        key = getattr(before, "value", "")
+        if isinstance(event, yaml.AliasEvent):
+            if (span := spans.get(event.anchor)) and (key not in COMMAND_KEYS or event.anchor in stray):
+                found[span.start] = span
+            continue
+        if isinstance(event, yaml.NodeEvent):
+            opened.append((event, key))
+        if isinstance(event, yaml.ScalarEvent | yaml.CollectionEndEvent):
+            first, key = opened.pop()
+            if first.anchor and not isinstance(first, yaml.MappingStartEvent):
+                spans[first.anchor] = slice(first.start_mark.index, event.end_mark.index)
+                if key not in COMMAND_KEYS and not key.startswith("x-"):  # Compose ignores `x-` keys
+                    stray.add(first.anchor)
+    return list(found.values())
 
 
 @dataclass
@@ -82,7 +110,7 @@ class Manifest:
             for child in node.value if isinstance(node, SequenceNode) else fields.values():
                 yield from self.processes(child, process)
             for key, child in fields.items():
-                if isinstance(child, ScalarNode) and key not in ("command", "args") and MENTION.search(child.value):
+                if isinstance(child, ScalarNode) and key not in COMMAND_KEYS and MENTION.search(child.value):
                     script = self.scalar(child)  # a ConfigMap's script, or a CI step
                     yield replace(process, script=script, unread=key != "run" and not key.endswith(".sh"))
 

@@ -16,4 +16,5 @@ class Process:
     variables: dict[str, Text] = field(default_factory=dict)
     annotated: bool = False  # a block in a page, with comments that may set alternatives apart
     in_yaml: bool = False
+    aliased: tuple[Text, ...] = ()  # what a YAML anchor lends to something other than a command
     unread: bool = False  # it names a server, in a form that cannot be read

@@ -4,7 +4,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count
 
 from tree_sitter import Node
@@ -15,6 +15,7 @@ from mmref.backends.check.notes import Note, quoted, unchecked
 from mmref.backends.check.paths import Paths
 from mmref.backends.check.syntax import Script, descendants
 from mmref.backends.check.text import UNKNOWN, Text
+from mmref.backends.check.uses import Uses
 from mmref.backends.check.words import Expander, Variables
 
 
@@ -27,6 +28,7 @@ class Reading:
     """What all the runs over one script share."""
 
     budget: Budget
+    uses: Uses
     paths: Paths = field(default_factory=Paths)
     notes: list[Note] = field(default_factory=list)
     visited: set[int] = field(default_factory=set)  # the commands that some run reached
@@ -58,7 +60,15 @@ class Scope(ABC):
         def choose(offset: int, options: int) -> int:
             return self.reading.paths.choose(self.script.source.origins[offset], options)
 
-        return Expander(self.script, self.variables, self.reading.budget, self.subshell, choose)
+        return Expander(self.script, self.variables, self.reading.budget, self.reading.uses, self.subshell, choose)
+
+    def store(self, name: str, value: list[Text]) -> None:
+        self.variables.values[name] = value
+        self.reading.uses.variable(name, value)
+
+    def export(self, name: str) -> None:
+        self.variables.exported.add(name)
+        self.reading.uses.exported.add(name)
 
     @abstractmethod
     def statement(self, node: Node, trailing: Sequence[Node] = ()) -> bool | None:
@@ -99,7 +109,7 @@ class Scope(ABC):
             self.variables.values[name] = value
 
     def fields(self, nodes: Sequence[Node]) -> list[Text]:
-        expander, fields = self.expander, []
+        expander, fields = replace(self.expander, traced=True), []
         for start, end in self.script.words(nodes):
             if not re.search(r"[\"'\\$`]", self.script.source.chars[start:end]):
                 self.reading.bare.add(self.script.source.origins[start])
@@ -111,9 +121,11 @@ class Scope(ABC):
         name, values = self.script.text(target).partition("[")[0], self.variables.values
         if rest and rest[0].type == "array":
             new = self.fields([each for each in rest[0].children if each.type not in "()"])
+            self.reading.uses.variable(name, new)
             new = values.get(name, []) + new if action.type == "+=" else new
         else:
-            value = self.expander.string(action.end_byte, node.end_byte)
+            value = replace(self.expander, traced=target.type != "subscript").string(action.end_byte, node.end_byte)
+            self.reading.uses.variable(name, [value])
             new = [Text.join([*values.get(name, [])[:1], value]) if action.type == "+=" else value]
         if target.type == "subscript" or (new and rest and rest[0].type == "array" and new[0].chars.startswith("[")):
             new = [Text.made(UNKNOWN, self.script.at(node))]
@@ -122,7 +134,7 @@ class Scope(ABC):
             scope(name)
         self.variables.values[name], self.assigned[name] = new, self.script.at(node)
         if self.export_all:
-            self.variables.exported.add(name)
+            self.export(name)
 
     def declare(self, node: Node) -> None:
         keyword = node.children[0].type
@@ -135,7 +147,7 @@ class Scope(ABC):
             if keyword == "unset" or (keyword == "export" and "n" in options):
                 self.variables.exported.discard(name)
             elif keyword == "export" or "x" in options:
-                self.variables.exported.add(name)
+                self.export(name)
             if keyword == "unset":
                 self.variables.values[name] = []
 
@@ -149,4 +161,4 @@ class Scope(ABC):
                 name, equals, _ = word.chars.partition("=")
                 scope(name)
                 if equals:
-                    self.variables.values[name] = [word[len(name) + 1 :]]
+                    self.store(name, [word[len(name) + 1 :]])

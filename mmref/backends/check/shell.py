@@ -224,7 +224,7 @@ class Run(Commands):
                 return
         for value in unknown if len(values) > MAX_UNROLLED or self.reading.budget.low else values:
             if name:
-                self.variables.values[self.script.text(name)] = [value]
+                self.store(self.script.text(name), [value])
             try:
                 self.branch((self.script.at(node), 1), [], [body])
             except Leave as leave:
@@ -248,6 +248,7 @@ def follow(reading: Reading, source: Text, variables: Variables, argv: list[Text
     if any(found) and (flaw := first_flaw(script.root)):
         reading.notes.append(unchecked(script.at(flaw), "shell that could not be parsed, from here on"))
     if reading.paths.cut_short is not None and any(found):
+        reading.uses.complete = False
         reading.notes.append(
             unchecked(reading.paths.cut_short, "too many branches to follow them all, from this one on")
         )

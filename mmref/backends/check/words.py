@@ -12,6 +12,7 @@ from tree_sitter import Node
 from mmref.backends.check.limits import Budget
 from mmref.backends.check.syntax import Script
 from mmref.backends.check.text import EMPTY, UNKNOWN, Text
+from mmref.backends.check.uses import Uses
 
 LITERAL = re.compile(r"[\w./:=,+@-]+")
 PLAIN = re.compile(r"[^\\'\"$`}<>]+|.", re.DOTALL)
@@ -54,8 +55,10 @@ class Expander:
     script: Script
     variables: Variables
     budget: Budget
+    uses: Uses
     substitute: Callable[[Node], None]  # looks into `$(…)` for launches
     choose: Callable[[int, int], int]
+    traced: bool = False  # the caller records where the words go
 
     def fields(self, start: int, end: int) -> list[Text]:
         """The arguments that one word becomes."""
@@ -118,7 +121,8 @@ class Expander:
                 return [(total, False)], node.end_byte
             return unknown, node.end_byte
         if match := NAME.match(source.chars, i, end):
-            values = self._values(match[1], None)
+            if (values := self._values(match[1], None)) is not None:
+                self.passed_on(i)
             return unknown if values is None else _spread(values, match[1], quoted), match.end()
         if match := BRACED.match(source.chars, i, end):
             pieces, i = self._braced(match, end, quoted)
@@ -145,14 +149,18 @@ class Expander:
             offset = _joined(operand).chars
             if shape != "@" or values is None or not re.fullmatch("[1-9][0-9]?", offset):
                 return None, after
+            self.passed_on(match.start())
             return _spread(values[int(offset) - (name == "@") :], shape, quoted), after
 
+        if action or values is not None:
+            self.passed_on(match.start())
         is_set = bool(values) and (not action or ":" not in action or any(value.chars for value in values or []))
         if action and action[-1] in "-=" and not is_set:
             if values is None:
                 operand = [piece and (piece[0].as_assumed(), piece[1]) for piece in operand or [(EMPTY, False)]]
             if action[-1] == "=":
                 self.variables.values[name] = [_joined(operand)]
+                self.uses.variable(name, self.variables.values[name])
             return operand or _spread([EMPTY], "", quoted), after
         if action and action[-1] == "+":
             if values is None or not all(value.known for value in values):
@@ -161,6 +169,11 @@ class Expander:
         if values is None or (action and action[-1] == "?" and not is_set):
             return None, after
         return _spread(values, shape, quoted), after
+
+    def passed_on(self, offset: int) -> None:
+        """The reference here yields its value unchanged."""
+        if self.traced:
+            self.uses.followed.add(self.script.source.origins[offset])
 
     def _values(self, name: str, index: str | None) -> list[Text] | None:
         """None if the script has not set it."""
