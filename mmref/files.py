@@ -28,7 +28,7 @@ def _write(path: Path, data: bytes) -> None:
     except FileNotFoundError:
         _replace(path.resolve(), data, None)
         return
-    if descriptor := _standard_stream(old):
+    if descriptor := standard_stream(old):
         with open(descriptor, "wb", closefd=False) as stream:  # reopening would truncate what `>>` appends to
             stream.write(data)
     elif not stat.S_ISREG(old.st_mode):
@@ -45,7 +45,8 @@ def _write(path: Path, data: bytes) -> None:
             _overwrite(path, data)
 
 
-def _standard_stream(file: os.stat_result) -> int | None:
+def standard_stream(file: os.stat_result) -> int | None:
+    """1 if the file is this process's standard output, and 2 if it is its standard error."""
     for descriptor in (1, 2):
         with suppress(OSError):  # it may be closed
             if file.st_ino and os.path.samestat(file, os.fstat(descriptor)):  # Windows gives all devices inode 0

@@ -1,5 +1,6 @@
 """`mmref bench`."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -7,8 +8,14 @@ from typer import Argument, Exit, Option
 
 from mmref.cli import _traffic as t
 from mmref.errors import UserError
+from mmref.files import write_whole
 
 LOAD = "Load"
+
+
+def _readable(text: str) -> str:
+    """An argument or a file's name may hold bytes that are not UTF-8, and JSON cannot."""
+    return re.sub(r"[\ud800-\udfff]", "\ufffd", text)
 
 
 def bench(
@@ -101,15 +108,16 @@ def bench(
         for run in runs:
             # Layouts that were started one after another have the same address, so their files tell them apart.
             name = f"{url} {run.label}" if url in saved and uses[run.label] > 1 else run.label
-            changes = {"label": label[index] if label else name, "gpus": gpus[index % len(gpus)] if gpus else run.gpus}
-            report.runs.append(msgspec.structs.replace(run, **changes))
-    if json:
-        print(report.json())
-    else:
-        show(report, Console(highlight=False, markup=False, emoji=False))
-    if save:
-        try:
-            save.write_text(report.json() + "\n", encoding="utf-8")
-        except OSError as error:
-            raise UserError(f"--save {save}: {error.strerror}") from None
+            names = {"label": _readable(label[index] if label else name), "traffic": _readable(run.traffic)}
+            report.runs.append(
+                msgspec.structs.replace(run, **names, gpus=gpus[index % len(gpus)] if gpus else run.gpus)
+            )
+    try:
+        if save:  # first, since printing ends the command if its reader has left
+            write_whole(save, f"{report.json()}\n".encode())
+    finally:
+        if json:
+            print(report.json())
+        else:
+            show(report, Console(highlight=False, markup=False, emoji=False))
     raise Exit(1 if any(sample.error for run in report.runs for sample in run.samples) else 0)

@@ -9,6 +9,7 @@ from typer import Argument, Option
 
 from mmref.cli._common import DeviceOption, Dtype, DtypeOption, Model, ProcessorOption, processor_options
 from mmref.errors import RequestError, UserError
+from mmref.files import standard_stream, write_whole
 
 
 class Kind(StrEnum):
@@ -40,11 +41,11 @@ def embed(
         os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
         from mmref.encode.offline import embed_file
 
-        output.write_bytes(
-            embed_file(folder, file.name, data, modality and modality.value, options, device, dtype.value)
-        )
+        embeddings = embed_file(folder, file.name, data, modality and modality.value, options, device, dtype.value)
     except OSError as error:
         raise UserError(f"{error.filename}: {error.strerror}" if error.filename else str(error)) from None
     except RequestError as error:
         raise UserError(f"{file}: {error.message}") from None
-    print(f"wrote {output} ({output.stat().st_size:,} bytes)")
+    write_whole(output, embeddings)
+    if standard_stream(output.stat()) != 1:  # these words would become part of the file
+        print(f"wrote {output} ({len(embeddings):,} bytes)")

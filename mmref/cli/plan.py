@@ -7,7 +7,7 @@ from typer import Argument, Exit, Option
 
 from mmref.cli import _traffic as t
 from mmref.cli._common import ProcessorOption
-from mmref.errors import UserError
+from mmref.files import write_whole
 
 
 def plan(
@@ -73,10 +73,7 @@ def plan(
         seed,
     ).plan()
     if plot:
-        try:
-            plot.write_text(show.plot(result) + "\n", encoding="utf-8")
-        except OSError as error:
-            raise UserError(f"--plot {plot}: {error.strerror}") from None
+        write_whole(plot, f"{show.plot(result)}\n".encode())
     if json:
         print(msgspec.json.encode(result).decode())
     else:

@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from mmref.errors import UserError
+from mmref.files import write_whole
 
 
 def verify(
@@ -55,7 +56,12 @@ def verify(
     if save and not save.parent.is_dir():
         raise UserError(f"--save {save}: there is no folder {save.parent}")
     drawn = secrets.randbelow(10**9) if seed is None else seed
-    errors = Console(stderr=True, highlight=False, markup=False, emoji=False)
+
+    class Errors(Console):
+        def on_broken_pipe(self) -> None:
+            self.quiet = True  # the run goes on without its progress, as after `2>&1 | head`
+
+    errors = Errors(stderr=True, highlight=False, markup=False, emoji=False)
 
     async def trusted(source: str) -> Reference:
         if not re.match(r"https?://|[\w.-]+:\d+(/|$)", source.strip(), re.IGNORECASE):
@@ -80,13 +86,12 @@ def verify(
                 return await run(session, probes, failures, progress)
 
     report = asyncio.run(probe())
-    if json:
-        print(report.json())
-    else:
-        show.everything(report, Console(highlight=False), has_key=bool(api_key))
-    if save:
-        try:
-            save.write_text(report.json() + "\n")
-        except OSError as error:
-            raise UserError(f"--save {save}: {error.strerror}") from None
+    try:
+        if save:  # first, since printing ends the command if its reader has left
+            write_whole(save, f"{report.json()}\n".encode())
+    finally:
+        if json:
+            print(report.json())
+        else:
+            show.everything(report, Console(highlight=False), has_key=bool(api_key))
     raise Exit(0 if report.ok else 1)

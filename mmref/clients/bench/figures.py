@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from mmref.clients.bench.show import figure
+from mmref.files import write_whole
 
 PUBLISHED = Path(__file__).parents[3] / "docs" / "reference" / "performance.json"
 
@@ -75,4 +76,4 @@ def read_sections(path: Path) -> dict[str, Section]:
 
 def merge_sections(path: Path, sections: dict[str, Section]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(msgspec.json.format(msgspec.json.encode(read_sections(path) | sections), indent=1) + b"\n")
+    write_whole(path, msgspec.json.format(msgspec.json.encode(read_sections(path) | sections), indent=1) + b"\n")

@@ -11,6 +11,7 @@ from mmref.clients.verify.probes.baseline import record
 from mmref.clients.verify.report import Exchange, Finding, Reference, Report, Result
 from mmref.clients.verify.session import Failure, Session, Untestable
 from mmref.errors import UserError
+from mmref.files import write_whole
 
 PROBES_PAGE = "docs/reference/probes.md"
 
@@ -94,9 +95,10 @@ def _save(failure: Failure, model: str, stem: Path) -> Finding:
     exchanges = []
     for letter, answer in enumerate(failure.answers, ord("a")):
         path, saved = Path(f"{stem}{chr(letter)}.json"), ""
-        with suppress(OSError):  # a read-only folder is no reason to lose the report, which says that nothing was saved
+        # A read-only folder is no reason to lose the report, which says that nothing was saved.
+        with suppress(OSError, UserError):
             path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(json.dumps({"model": model} | answer.request, indent=2) + "\n")
+            write_whole(path, json.dumps({"model": model} | answer.request, indent=2).encode() + b"\n")
             saved = str(path)
         exchanges.append(Exchange(answer.sent, answer.received, saved))
     return Finding(failure.problem, exchanges)
