@@ -27,20 +27,61 @@ await() { # URL [TEXT]: wait for an answer that holds the text, as long as every
   until reply=$(curl -fs --noproxy '*' --max-time 10 "$1") && [[ $reply == *"${2:-}"* ]]; do sleep 1 && alive; done
 }
 
-# One host needs neither etcd nor NATS. Dynamo's event sockets bind every interface whatever is set here.
+# One host needs neither etcd nor NATS.
 export DYN_DISCOVERY_BACKEND=file DYN_FILE_KV=$state/discovery
-export DYN_TCP_RPC_HOST=127.0.0.1 DYN_TCP_RESPONSE_STREAM_HOST=lo DYN_EVENT_PLANE_HOST=127.0.0.1
+export DYN_TCP_RPC_HOST=127.0.0.1 DYN_TCP_RESPONSE_STREAM_HOST=lo DYN_SYSTEM_HOST=${DYN_SYSTEM_HOST:-127.0.0.1}
+events=ipc://@${state##*/}
+export DYN_ZMQ_BROKER_URL="xsub=$events-in,xpub=$events-out"
 export GLOO_SOCKET_IFNAME=lo NCCL_SOCKET_IFNAME=lo UCX_NET_DEVICES=lo
 export SGLANG_HOST_IP=127.0.0.1
+# A worker's ranks meet in a file, as torch's TCP store binds every interface. Replicas would all share that file.
+store=file://$state/ranks
+[[ ! $* =~ --(dp|data-parallel|nnodes|dist-init) ]] || store=
+
+# This model's tokenizer has a chat template for text only, on which Dynamo's frontend fails.
+if [[ ${MODEL,,} =~ qwen2-audio ]] || grep -Eqs 'Qwen2AudioForConditionalGeneration' "$MODEL/config.json"; then
+  export DYN_CUSTOM_JINJA_TEMPLATE=${DYN_CUSTOM_JINJA_TEMPLATE:-$state/chat.jinja}
+  cat >"$state/chat.jinja" <<'JINJA'
+{%- set clips = namespace(seen=0) -%}
+{%- if messages[0].role != "system" -%}
+  {{- "<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n" -}}
+{%- endif -%}
+{%- for turn in messages -%}
+  {{- "<|im_start|>" ~ turn.role ~ "\n" -}}
+  {%- for part in ([{"type": "text", "text": turn.content}] if turn.content is string else turn.content) -%}
+    {%- if part.type in ["audio", "audio_url"] -%}
+      {%- set clips.seen = clips.seen + 1 -%}
+      {{- "Audio " ~ clips.seen ~ ": <|audio_bos|><|AUDIO|><|audio_eos|>\n" -}}
+    {%- elif part.type == "text" -%}
+      {{- part.text -}}
+    {%- endif -%}
+  {%- endfor -%}
+  {{- "<|im_end|>\n" -}}
+{%- endfor -%}
+{{- "<|im_start|>assistant\n" if add_generation_prompt else "" -}}
+JINJA
+fi
 
 set -m # each process leads a group, so that stop reaches its children
+
+# Relays Dynamo's events. With no broker, each publisher binds every interface.
+python -c '
+import sys, zmq
+context = zmq.Context()
+context.rcvhwm = context.sndhwm = 100_000
+inlet, outlet = context.socket(zmq.XSUB), context.socket(zmq.XPUB)
+inlet.bind(sys.argv[1] + "-in")
+outlet.bind(sys.argv[1] + "-out")
+zmq.proxy(inlet, outlet)
+' "$events" &
+groups+=("-$!")
 
 # The OpenAI API.
 python -m dynamo.frontend --http-host "$LISTEN" --http-port "$PORT" &
 groups+=("-$!")
 
 # EPD does everything.
-CUDA_VISIBLE_DEVICES="${gpus[0]}" \
+CUDA_VISIBLE_DEVICES="${gpus[0]}" SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE="${store:+$store-0}" \
   python -m dynamo.sglang --model-path "$MODEL" --enable-multimodal "$@" &
 groups+=("-$!")
 

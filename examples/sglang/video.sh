@@ -31,13 +31,30 @@ await() { # URL [TEXT]: wait for an answer that holds the text, as long as every
   until reply=$(curl -fs --noproxy '*' --max-time 10 "$1") && [[ $reply == *"${2:-}"* ]]; do sleep 1 && alive; done
 }
 
-# One host needs neither etcd nor NATS. Dynamo's event sockets bind every interface whatever is set here.
+# One host needs neither etcd nor NATS.
 export DYN_DISCOVERY_BACKEND=file DYN_FILE_KV=$state/discovery
-export DYN_TCP_RPC_HOST=127.0.0.1 DYN_TCP_RESPONSE_STREAM_HOST=lo DYN_EVENT_PLANE_HOST=127.0.0.1
+export DYN_TCP_RPC_HOST=127.0.0.1 DYN_TCP_RESPONSE_STREAM_HOST=lo DYN_SYSTEM_HOST=${DYN_SYSTEM_HOST:-127.0.0.1}
+events=ipc://@${state##*/}
+export DYN_ZMQ_BROKER_URL="xsub=$events-in,xpub=$events-out"
 export GLOO_SOCKET_IFNAME=lo NCCL_SOCKET_IFNAME=lo UCX_NET_DEVICES=lo
 export SGLANG_HOST_IP=127.0.0.1
+# A worker's ranks meet in a file, as torch's TCP store binds every interface. Replicas would all share that file.
+store=file://$state/ranks
+[[ ! $* =~ --(dp|data-parallel|nnodes|dist-init) ]] || store=
 
 set -m # each process leads a group, so that stop reaches its children
+
+# Relays Dynamo's events. With no broker, each publisher binds every interface.
+python -c '
+import sys, zmq
+context = zmq.Context()
+context.rcvhwm = context.sndhwm = 100_000
+inlet, outlet = context.socket(zmq.XSUB), context.socket(zmq.XPUB)
+inlet.bind(sys.argv[1] + "-in")
+outlet.bind(sys.argv[1] + "-out")
+zmq.proxy(inlet, outlet)
+' "$events" &
+groups+=("-$!")
 
 # The OpenAI API.
 python -m dynamo.frontend --http-host "$LISTEN" --http-port "$PORT" &
@@ -50,7 +67,7 @@ CUDA_VISIBLE_DEVICES="${gpus[0]}" \
 groups+=("-$!")
 
 # PD prefills and generates.
-CUDA_VISIBLE_DEVICES="${gpus[1]}" \
+CUDA_VISIBLE_DEVICES="${gpus[1]}" SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE="${store:+$store-1}" \
   python -m dynamo.sglang --model-path "$MODEL" --enable-multimodal --disaggregation-mode pd \
   --dedicated-mm-encoder --skip-tokenizer-init "$@" &
 groups+=("-$!")

@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import sys
 import time
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,12 +17,19 @@ sleep 600 &
 mv "$STUBS/$$.part" "$STUBS/$$.started"
 exec sleep 600
 """
+# SGLang's router is healthy while it has no worker. Only /readiness waits for one.
+CURL = """
+echo "${*: -1}" >>"$STUBS/probed"
+[[ ${*: -1} != */readiness || ! -e $STUBS/unregistered ]] || exit 22
+[[ ! -e $STUBS/loading ]] && echo '{"data": [{"id": "m"}]}'
+"""
 PROGRAMS = {
-    **dict.fromkeys(["python", "vllm", "vllm-router", "sglang", "trtllm-serve", "etcd", "mmref", "docker"], SERVER),
+    **dict.fromkeys(["vllm", "vllm-router", "sglang", "trtllm-serve", "etcd", "mmref", "docker"], SERVER),
+    "python": f'[[ $1 != -c ]] || exec "{sys.executable}" "$@"{SERVER}',  # the event broker is the real one
     "trtllm-llmapi-launch": 'exec "$@"',
     "scontrol": 'printf "%s\\n" ${3//,/ }',
     "srun": 'while [[ $1 == --* ]]; do export SRUN+="$1 "; shift; done; exec "$@"',
-    "curl": 'echo "${*: -1}" >>"$STUBS/probed"; [[ ! -e $STUBS/loading ]] && echo \'{"data": [{"id": "m"}]}\'',
+    "curl": CURL,
 }
 
 

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from mmref.backends.catalogue import BACKENDS, INPUT_FORMS, MODALITIES, cells, release
+from mmref.backends.catalogue import BACKENDS, INPUT_FORMS, MODALITIES, cells, encoder_refusal, release
 from mmref.backends.snapshots import pins
 from mmref.topology import PATTERNS
 
@@ -56,6 +56,31 @@ def test_mmref_s_own_citations_are_in_its_source():
         for name in symbol.name.split("."):
             (node,) = (child for child in node.body if getattr(child, "name", None) == name)
         assert all(word in ast.get_source_segment(source, node) for word in symbol.holds), symbol
+
+
+@pytest.mark.parametrize(
+    ("model", "model_type", "taken_by"),
+    [
+        ("Qwen/Qwen2.5-VL-7B-Instruct", None, "vllm sglang alone trtllm"),
+        ("Qwen/Qwen3.5-122B-A10B", "qwen3_5_moe", "vllm sglang alone trtllm"),
+        ("/on/another/host", None, "vllm sglang alone trtllm"),
+        ("org/renamed", "qwen2_5_vl", "sglang alone trtllm"),
+        ("moonshotai/Kimi-VL-A3B-Instruct", None, "alone trtllm"),
+        ("google/gemma-3-4b-it", None, "trtllm"),
+        ("org/qwen3-vl-distilled", "internvl", "trtllm"),
+        ("org/renamed", "llama4", ""),
+    ],
+)
+def test_which_encoders_take_a_model(model, model_type, taken_by):
+    refusals = {name: encoder_refusal(name, model, model_type) for name in BACKENDS}
+    refusals["alone"] = encoder_refusal("sglang", model, model_type, standalone=True)
+    assert {name for name, why in refusals.items() if not why} == {*taken_by.split(), "mmref", "mmref-dynamo"}
+
+
+@pytest.mark.parametrize("config", ["", "[]", '{"architectures": null}', '{"architectures": [[]]}', "\udcff"])
+def test_a_broken_config_is_no_error(tmp_path, config):
+    (tmp_path / "config.json").write_text(config, errors="surrogateescape")
+    assert encoder_refusal("trtllm", str(tmp_path)) is None
 
 
 def test_a_cell_is_about_the_pinned_release():

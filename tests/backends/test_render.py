@@ -6,8 +6,10 @@ import sys
 from itertools import product
 from pathlib import Path
 
+import jinja2
 import pytest
 import yaml
+import zmq
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from typer.testing import CliRunner
@@ -25,7 +27,7 @@ UNNORMALISED = {"do_rescale": False, "do_normalize": False}
 AWKWARD = """it's "$(touch ran)" `touch ran` $HOME} \\ {{ x }} #"""
 
 
-def render(backend, pattern, *options, model="org/model"):
+def render(backend, pattern, *options, model="org/qwen3-vl"):
     arguments = ["render", "--backend", backend, "--pattern", pattern, "--model", model, *options]
     result = CliRunner().invoke(app, arguments, catch_exceptions=False)
     assert result.exit_code == 0, result.output
@@ -216,7 +218,7 @@ def test_standalone_trtllm_lists_its_servers(stubs):
 def test_mmref_is_one_command(stubs, kind):
     with stubs.run(render("mmref", "2e/pd", "--format", kind, "--extra", "--threads 1"), "--dtype", "float32"):
         (server,) = stubs.started(1)
-    expected = "mmref serve org/model --pattern 2E/1PD --enable-multimodal --host 127.0.0.1 --port 8000"
+    expected = "mmref serve org/qwen3-vl --pattern 2E/1PD --enable-multimodal --host 127.0.0.1 --port 8000"
     assert server.argv == f"{expected} --threads 1 --dtype float32".split()
 
 
@@ -272,6 +274,86 @@ def test_a_manifest_has_a_component_for_each_group():
     assert "--mm-processor-kwargs" not in qwen_3["encode"]["args"]
 
 
+@pytest.mark.parametrize("word", ["1e4", "09", "y", "N", "0o17", "1_0e3", "+.5", "0X1F", "2027-1-2", "it's"])
+def test_a_manifest_quotes_all_that_a_user_types(word):
+    manifest = render("sglang", "EPD", "--format", "k8s", "--extra", f'--x "{word}"', "--image", word, model=word)
+    scalars = [each for each in yaml.scan(manifest) if isinstance(each, yaml.ScalarToken) and each.value == word]
+    assert [each.plain for each in scalars] == [False] * 4
+
+
+def checkpoint(folder, architecture):
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps({"architectures": [f"{architecture}ForConditionalGeneration"]}))
+    return str(folder)
+
+
+@pytest.mark.parametrize("backend", ["vllm", "sglang", "trtllm"])
+def test_a_folder_is_judged_by_its_config(tmp_path, backend):
+    with pytest.raises(UserError, match="--pattern EPD"):
+        render(backend, "E/PD", model=checkpoint(tmp_path / "qwen3-vl", "Llama4"))
+    render(backend, "E/PD", model=checkpoint(tmp_path / "llama-4", "Qwen3VL"))
+
+
+def test_a_manifest_fixes_the_encoder_of_a_renamed_folder(tmp_path):
+    found = containers(render("vllm", "E/PD", "--format", "k8s", model=checkpoint(tmp_path / "mine", "Qwen2_5_VL")))
+    assert json.loads(found["encode"]["args"][-1]) == UNNORMALISED
+
+
+def test_ready_waits_until_the_sglang_router_has_its_workers(stubs):
+    (stubs.folder / "unregistered").touch()
+    with stubs.run(render("sglang", "EP/D", "--standalone")):
+        stubs.started(3)
+        until(lambda: "Ready" in stubs.output or (stubs.folder / "probed").read_text().count(":8000") > 1, "a retry")
+        assert "Ready" not in stubs.output
+        (stubs.folder / "unregistered").unlink()
+        until(lambda: "Ready" in stubs.output, "the script")
+
+
+@pytest.mark.parametrize("backend", ["vllm", "sglang", "trtllm", "mmref-dynamo"])
+def test_events_pass_through_a_broker_that_opens_no_port(stubs, backend):
+    with stubs.run(render(backend, "EP/D")), zmq.Context() as context:
+        (url,) = {each.env["DYN_ZMQ_BROKER_URL"] for each in stubs.started(3)}
+        ends = dict(part.split("=") for part in url.split(","))
+        assert all(address.startswith("ipc://") for address in ends.values())
+        context.linger = 0
+        with context.socket(zmq.PUB) as worker, context.socket(zmq.SUB) as frontend:
+            worker.connect(ends["xsub"])
+            frontend.connect(ends["xpub"])
+            frontend.subscribe(b"kv")
+            until(lambda: worker.send_multipart([b"kv", b"stored"]) or frontend.poll(10), "an event")
+            assert frontend.recv_multipart() == [b"kv", b"stored"]
+
+
+@pytest.mark.parametrize(
+    ("options", "arguments", "files"),
+    [([], [], 2), (["--standalone"], [], 2), (["--extra", "D: --dp-size 2"], [], 1), ([], ["--dp", "2"], 0)],
+)
+def test_each_sglang_worker_without_replicas_has_its_own_store_file(stubs, options, arguments, files):
+    with stubs.run(render("sglang", "EP/D", *options), *arguments):
+        stores = [each.env.get("SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE") for each in stubs.started(3)]
+    assert len({store for store in stores if store and store.startswith("file:///")}) == files
+
+
+@pytest.mark.parametrize("backend", ["vllm", "sglang"])
+def test_qwen2_audio_gets_the_prompt_that_its_processor_writes(stubs, backend):
+    from transformers import Qwen2AudioProcessor
+
+    clip, text = {"type": "audio", "audio_url": "a.wav"}, {"type": "text", "text": "And this?"}
+    turns = [("user", [clip]), ("assistant", "Rain."), ("user", [clip, text])]
+    messages = [{"role": role, "content": content} for role, content in turns]
+    with stubs.run(render(backend, "EPD", model="Qwen/Qwen2-Audio-7B-Instruct")):
+        ours = Path(stubs.started(2)[1].env["DYN_CUSTOM_JINJA_TEMPLATE"]).read_text()
+    theirs = Qwen2AudioProcessor.default_chat_template.fget(None)
+    for chat in (messages, [{"role": "system", "content": "Be brief."}, *messages]):
+        prompts = {jinja2.Template(each).render(messages=chat, add_generation_prompt=True) for each in (ours, theirs)}
+        assert len(prompts) == 1
+
+
+def test_another_model_keeps_its_own_chat_template(stubs):
+    with stubs.run(render("vllm", "EPD", model="Qwen/Qwen2-Audio-7B-Instruct"), MODEL="Qwen/Qwen2.5-Omni-7B"):
+        assert "DYN_CUSTOM_JINJA_TEMPLATE" not in stubs.started(2)[1].env
+
+
 def test_kubernetes_does_not_substitute_in_a_model_name():
     worker = containers(render("sglang", "EPD", "--format", "k8s", "--image", "mine", model="a: '$(HF_TOKEN)'"))[
         "worker"
@@ -290,6 +372,12 @@ def test_kubernetes_does_not_substitute_in_a_model_name():
         ("trtllm E/PD --model meta-llama/Llama-4-Scout", "Llama 4", "--pattern EPD"),
         ("vllm E/P/D --model llava-hf/llava-1.5-7b-hf", "wrong features", "--pattern EP/D"),
         ("sglang E/PD --standalone --model llava-hf/llava-1.5-7b-hf", "LLaVA", "--pattern EPD"),
+        ("vllm E/PD --model google/gemma-3-4b-it", "only Qwen2-VL", "--pattern EPD"),
+        ("vllm E/P/D --model OpenGVLab/InternVL3-8B-hf", "only Qwen2-VL", "--pattern EP/D"),
+        ("vllm E/PD --model org/renamed", "a name that holds", "--pattern EPD"),
+        ("sglang E/PD --model google/gemma-3-4b-it", "Qwen's image token", "--pattern EPD"),
+        ("sglang E/PD --standalone --model OpenGVLab/InternVL3-8B-hf", "SGLang lists", "--pattern EPD"),
+        ("sglang EPD --format k8s --model Qwen/Qwen2-Audio-7B-Instruct", "chat template", "--custom-jinja-template"),
         ("vllm E/PD --tp E=2", "one GPU", "--pattern 2E/1PD"),
         ("vllm EPD --tp 4 --ep 2", "all of a worker's GPUs", "--ep EPD=4"),
         ("sglang EPD --tp 2 --ep 4", "must divide", "--tp EPD=4"),
@@ -320,6 +408,10 @@ def test_a_refusal_gives_the_reason_and_the_nearest(arguments, reason, nearest):
         (["--tp", "0"], "from 1 to"),
         (["--tp", "X=2"], "as in 2 or"),
         (["--tp", "P=2,D=4"], "PD is one worker"),
+        (["--extra", "F: --router-mode kv"], "F names no stage"),
+        (["--extra", "prefill: --seed 1"], "prefill names no stage"),
+        (["--extra", "P,D: --seed 1"], "P,D names no stage"),
+        (["--extra", "P: --seed 1 D: --seed 2"], "an --extra of its own"),
         (["--extra", "--x 'open"], "no closing quotation"),
         (["--extra", "--mm-processor-kwargs.max_pixels 9"], "one JSON object"),
         (["--extra", "--mm-processor-kwargs [1]"], "one JSON object"),

@@ -18,6 +18,7 @@ from tests.upstream.environments import verdicts
 
 pytestmark = pytest.mark.upstream
 
+MODEL = "Qwen/Qwen3-VL-2B-Instruct"
 DEPLOYMENTS = [each for engine in ENGINES for each in BACKENDS[engine].deployments if not each.one_host]
 
 
@@ -49,12 +50,12 @@ def validate():
 @pytest.mark.parametrize("deployment", DEPLOYMENTS, ids=lambda each: f"{each.backend} {each.pattern}")
 def test_a_manifest_fits_the_crd(validate, deployment, large):
     more = {"tp": {deployment.workers[-1].stages: 16}, "image": "registry/mine:latest"} if large else {}
-    validate(yaml.safe_load(render(Options(deployment.backend, deployment.pattern, "org/model", "k8s", **more))))
+    validate(yaml.safe_load(render(Options(deployment.backend, deployment.pattern, MODEL, "k8s", **more))))
 
 
 @pytest.mark.parametrize(("right", "wrong"), [("type: decode", "type: encode"), ("envFrom:", "envsFrom:")])
 def test_a_planted_fault_does_not(validate, right, wrong):
-    manifest = render(Options("vllm", BACKENDS["vllm"].deployment("EP/D").pattern, "org/model", "k8s"))
+    manifest = render(Options("vllm", BACKENDS["vllm"].deployment("EP/D").pattern, MODEL, "k8s"))
     with pytest.raises(jsonschema.ValidationError):
         validate(yaml.safe_load(manifest.replace(right, wrong)))
 

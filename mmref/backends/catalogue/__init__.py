@@ -4,7 +4,6 @@
 Every cell is a `Support`; `mmref.backends.evidence` says how strong its evidence is.
 """
 
-import os
 import tomllib
 from collections.abc import Iterator
 from importlib import metadata, resources
@@ -84,8 +83,9 @@ def encoder_refusal(backend: str, model: str, model_type: str | None = None, *, 
             return reason
     if takes.only and family and family not in takes.only:
         return takes.reason
-    elsewhere = model.startswith(("/", ".")) and not os.path.isdir(model)  # a folder on the host that will serve
-    known = any(name in model.lower() for name in takes.names) or set(architectures_in(model)) & {*takes.architectures}
+    architectures = set(architectures_in(model))
+    elsewhere = model.startswith(("/", ".")) and not architectures  # a folder on the host that will serve
+    known = any(name in model.lower() for name in takes.names) or architectures.intersection(takes.architectures)
     if takes.names and not (known or elsewhere):
         names = ", ".join(takes.names)
         return f"{takes.reason}, and knows them by a folder's config.json or a name that holds one of {names}"

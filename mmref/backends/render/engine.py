@@ -2,11 +2,33 @@
 
 import json
 import re
-from typing import Any
+from importlib import resources
+from typing import Any, NamedTuple
 
 from mmref.backends.catalogue import Pitfall, Worker
+from mmref.backends.catalogue.families import QWEN_2_AUDIO, Family, architectures_in, family_of
 from mmref.backends.render.options import Options
 from mmref.errors import UserError
+
+# Dynamo's frontend takes the tokenizer's chat template. For these families only the processor's has a place for media.
+CHAT_TEMPLATES = {QWEN_2_AUDIO: "qwen2_audio.jinja"}
+
+
+class ChatTemplate(NamedTuple):
+    family: Family
+    text: str
+
+
+def chat_template(options: Options) -> ChatTemplate | None:
+    """The template that Dynamo's frontend needs in place of the model's own, unless the user gives one."""
+    family = family_of(options.model)
+    given = any(word.startswith("--custom-jinja-template") for words in options.extra.values() for word in words)
+    if not family or family not in CHAT_TEMPLATES or given or options.standalone:
+        return None
+    if options.engine.distribution == "mmref":  # its workers format the prompt themselves
+        return None
+    file = resources.files("mmref.backends.render") / "templates" / CHAT_TEMPLATES[family]
+    return ChatTemplate(family, file.read_text(encoding="utf-8"))
 
 
 def parallelism(options: Options, stages: str) -> list[str]:
@@ -25,7 +47,7 @@ def pitfall(options: Options, worker: Worker) -> Pitfall | None:
 
 
 def afflicts(fault: Pitfall, model: str) -> bool:
-    return re.search(fault.models, model.lower()) is not None
+    return bool(re.search(fault.models, model.lower()) or set(architectures_in(model)) & set(fault.architectures))
 
 
 def mend(fault: Pitfall, extra: tuple[str, ...]) -> list[str]:

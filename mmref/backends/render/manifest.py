@@ -26,7 +26,24 @@ COMPONENTS = {
 }
 
 
+class Quoted(str):
+    """Text that a user may have typed. Kubernetes reads more as numbers and booleans than PyYAML does: 1e4, 09, y."""
+
+
+class _Dumper(yaml.SafeDumper):
+    def represent_quoted(self, text: Quoted) -> yaml.ScalarNode:
+        return self.represent_scalar("tag:yaml.org,2002:str", str(text), style="'")
+
+
+_Dumper.add_representer(Quoted, _Dumper.represent_quoted)
+
+
 def manifest(options: Options) -> str:
+    if engine.chat_template(options):
+        refuse(
+            "Dynamo's frontend fails on media with this model's chat template, and a manifest cannot carry another",
+            "--format slurm, or --extra '--custom-jinja-template FILE' with a file in the image",
+        )
     workers, own = options.deployment.workers, options.backend not in IMAGES
     frontend = _component(options, "frontend", "frontend", 1, "dynamo.frontend", OWN_FRONTEND if own else {})
     document = {
@@ -45,7 +62,8 @@ def manifest(options: Options) -> str:
         if (fault := engine.pitfall(options, worker)) and not engine.afflicts(fault, options.model):
             flag, value = engine.mend(fault, ())
             notes += [f"If the model is a {' or '.join(fault.architectures)},", f"give encode {flag} '{value}'."]
-    return "".join(f"# {note}\n" for note in notes) + yaml.safe_dump(document, sort_keys=False, width=math.inf)
+    text = yaml.dump(document, Dumper=_Dumper, sort_keys=False, width=math.inf)
+    return "".join(f"# {note}\n" for note in notes) + text
 
 
 def _worker(options: Options, worker: Worker) -> dict[str, Any]:
@@ -69,7 +87,7 @@ def _worker(options: Options, worker: Worker) -> dict[str, Any]:
         refuse("the operator may start a worker that spans nodes through a shell", "a model path with plain characters")
     container = {
         # Kubernetes substitutes $(NAME) in arguments, and reads $$ as one dollar sign.
-        "args": [word.replace("$", "$$") for word in args],
+        "args": [Quoted(word.replace("$", "$$")) for word in args],
         "resources": {"limits": {"nvidia.com/gpu": str(gpus // nodes)}},
     }
     replicas = options.pattern.group_of(worker.stages[0]).replicas
@@ -82,15 +100,16 @@ def _component(
 ) -> dict[str, Any]:
     version = versions(options.backend)["ai-dynamo"]
     published = IMAGES.get(options.backend)
+    image = options.image or (f"nvcr.io/nvidia/ai-dynamo/{published}:{version}" if published else OWN_IMAGE)
     main = {
         "name": "main",
-        "image": options.image or (f"nvcr.io/nvidia/ai-dynamo/{published}:{version}" if published else OWN_IMAGE),
+        "image": Quoted(image),
         "envFrom": [{"secretRef": {"name": "hf-token-secret", "optional": True}}],
         "command": ["python3", "-m", module],
         **container,
     }
     # The operator reads Dynamo's version from the image's tag, unless it is told.
-    tagged = published and re.search(r":v?\d+\.\d+\.\d+$", str(main["image"]))
+    tagged = published and re.search(r":v?\d+\.\d+\.\d+$", image)
     return {
         "name": name,
         "type": kind,

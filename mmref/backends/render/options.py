@@ -4,6 +4,7 @@ import re
 import shlex
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Literal, NoReturn
 
 from mmref.backends.catalogue import BACKENDS, Backend, Deployment, Launcher, encoder_refusal
@@ -76,11 +77,18 @@ def extra_flags(values: Iterable[str], pattern: Pattern) -> dict[str, tuple[str,
     """Read `--max-model-len 8192` for every worker, or `P: --enforce-eager` for those that host a stage."""
     extra: dict[str, tuple[str, ...]] = {}
     for value in values:
-        match = re.match(r"\s*([EPDepd]+)\s*[:=]", value)
+        match = re.match(r"\s*(\w[\w/,+ ]*?)\s*[:=]", value)
+        if match and not set(match[1].upper()) <= set("EPD"):
+            raise UserError(
+                f"--extra {value!r}: {match[1]} names no stage. Put E, P or D before the flags, or nothing for every "
+                "worker. Dynamo's frontend takes its options from DYN_ variables in the environment"
+            )
         try:
             words = tuple(shlex.split(value[match.end() :] if match else value))
         except ValueError as error:
             raise UserError(f"--extra {value!r}: {str(error).lower()}") from None
+        if any(re.fullmatch("[A-Z]{1,3}:", word) and after.startswith("--") for word, after in pairwise(words)):
+            raise UserError(f"--extra {value!r}: give each stage an --extra of its own")
         for stages in _workers(match[1].upper() if match else "EPD", pattern):
             extra[stages] = extra.get(stages, ()) + words
     return extra

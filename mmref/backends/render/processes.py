@@ -1,6 +1,7 @@
 """The processes of a launch script or Slurm job, with their addresses."""
 
 import json
+import re
 from dataclasses import dataclass, field
 
 import yaml
@@ -15,6 +16,18 @@ MODEL, LISTEN, PORT, ARGUMENTS = map(Expand, ("$MODEL", "$LISTEN", "$PORT", "$@"
 
 # The shares of a GPU's memory for an encoder and its host. Dynamo's vLLM encoder takes the first by default.
 GUEST_MEMORY, HOST_MEMORY = "0.2", "0.7"
+
+# SGLang's flags under which a worker has several torch stores, or one that spans hosts.
+OWN_STORE = "--(dp|data-parallel|nnodes|dist-init)"
+BROKER = """
+import sys, zmq
+context = zmq.Context()
+context.rcvhwm = context.sndhwm = 100_000
+inlet, outlet = context.socket(zmq.XSUB), context.socket(zmq.XPUB)
+inlet.bind(sys.argv[1] + "-in")
+outlet.bind(sys.argv[1] + "-out")
+zmq.proxy(inlet, outlet)
+"""
 
 
 @dataclass
@@ -41,8 +54,12 @@ class Plan:
         self.waves: list[list[Process]] = []
         self._config_folder = config_folder
         self.ports = 0
+        self.ready_path = "/health"  # of a standalone deployment
+        self.meets_in_files = False
         self._bind = "0.0.0.0" if self.nodes > 1 else "127.0.0.1"
         workers = [self._worker(slot) for slot in self.slots]
+        if options.backend == "sglang" and self.nodes == 1:
+            self._meet_in_files(workers)
         if options.standalone:
             self._standalone(workers)
         else:
@@ -70,6 +87,15 @@ class Plan:
         if worker.port_variable:
             env[worker.port_variable] = self._port()
         return Process(f"{worker.stages} {worker.role}.", launcher.command, argv, env, slot)
+
+    def _meet_in_files(self, workers: list[Process]) -> None:
+        for number, process in enumerate(workers):
+            assert process.slot
+            stages = process.slot.worker.stages
+            # SGLang's encoders do not read the variable.
+            if stages != "E" and not re.search(OWN_STORE, " ".join(self.options.extra.get(stages, ()))):
+                process.env["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = Expand(f"${{store:+$store-{number}}}")
+                self.meets_in_files = True
 
     def _value(self, flag: str, value: str) -> str:
         local = {
@@ -100,7 +126,11 @@ class Plan:
             etcd += ["--listen-peer-urls", Expand(f"http://127.0.0.1:{self._port()}")]
             self.waves.append([Process("Workers find each other in etcd.", ("etcd",), etcd, url="$ETCD_ENDPOINTS")])
         front = ["--http-host", LISTEN, "--http-port", PORT]
-        self.waves.append([Process("The OpenAI API.", ("python", "-m", "dynamo.frontend"), front), *workers])
+        wave = [Process("The OpenAI API.", ("python", "-m", "dynamo.frontend"), front), *workers]
+        if self.nodes == 1:
+            why = "Relays Dynamo's events. With no broker, each publisher binds every interface."
+            wave.insert(0, Process(why, ("python", "-c", BROKER), [Expand("$events")]))
+        self.waves.append(wave)
 
     def _standalone(self, workers: list[Process]) -> None:
         backend = self.options.backend
@@ -140,6 +170,8 @@ class Plan:
                 argv += [f"--{name}-servers-urls", Expand(",".join(_urls(servers))) if servers else "disable"]
             return Process(comment, ("python", Expand("$PROXY")), argv)
         argv += ["--prometheus-host", "127.0.0.1", "--prometheus-port", self._port()]
+        if backend == "sglang":
+            self.ready_path = "/readiness"  # its /health answers before it has a worker
         if prefills:
             argv.append("--pd-disaggregation" if backend == "sglang" else "--vllm-pd-disaggregation")
             for process in prefills:

@@ -7,8 +7,9 @@ from functools import cache
 import jinja2
 
 from mmref.backends.catalogue import release
+from mmref.backends.render.engine import chat_template
 from mmref.backends.render.options import Options
-from mmref.backends.render.processes import Plan, Process
+from mmref.backends.render.processes import OWN_STORE, Plan, Process
 from mmref.backends.render.words import WIDTH, quote, wrap
 
 
@@ -21,13 +22,15 @@ class Example:
 
 
 def script(options: Options, example: Example | None = None) -> str:
-    facts = {"o": options, "slurm": options.format == "slurm", "release": release(options.backend, options.standalone)}
+    facts: dict[str, object] = {"o": options, "slurm": options.format == "slurm"}
+    facts["release"] = release(options.backend, options.standalone)
     if options.backend == "mmref":
         extra = options.extra.get(options.pattern.groups[0].stages, ())
         gpus = min(len(options.pattern.workers), options.gpus_per_node)
         return _templates().get_template("mmref.sh.j2").render(facts, extra=extra, nodes=1, gpus=gpus)
     plan = Plan(options, "$here" if example else "$state")
     template = _templates().get_template("launch.sh.j2")
+    facts |= {"template": chat_template(options), "own_store": OWN_STORE}
     return template.render(facts, plan=plan, nodes=plan.nodes, gpus=plan.gpus, example=example, launch=_launch)
 
 
