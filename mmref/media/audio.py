@@ -14,7 +14,9 @@ def load_audio(data: bytes, rate: int, max_seconds: float) -> NDArray[np.float32
     resampler = av.AudioResampler(format="fltp", rate=rate)
     pieces, length = [], 0
     with open_container(data, "audio") as container:
-        for frame in chain(container.decode(audio=0), [None]):  # None drains the resampler
+        best = container.streams.best("audio")  # the track that a player would choose
+        track = best if isinstance(best, av.AudioStream) else container.streams.audio[0]
+        for frame in chain(container.decode(track), [None]):  # None drains the resampler
             for resampled in resampler.resample(frame):
                 # The mean keeps the level, where FFmpeg's own downmix of floats would raise it.
                 pieces.append(resampled.to_ndarray().mean(axis=0))

@@ -5,6 +5,7 @@ import base64
 import binascii
 import ipaddress
 import os
+import re
 import socket
 import stat
 from collections.abc import Awaitable, Callable, Iterable
@@ -20,6 +21,9 @@ Resolver = Callable[[str], Awaitable[list[str]]]
 Meter = Callable[[int], None]  # is told of bytes before they are kept, and raises to refuse them
 
 URL_SAFE_ALPHABET = bytes.maketrans(b"-_", b"+/")
+# A browser leaves the comma of `codecs=vp8,opus` unescaped, so the first comma need not end a data URL's header.
+BASE64_HEADER = re.compile(r".{0,512}?; *base64 *(?=,)", re.IGNORECASE)
+FRAME_LIST = b"data:video/jpeg;base64,"  # vLLM's way to send a video: an image for each frame, with commas between
 # These look global, but carry an IPv4 address that may be private (IPv4-compatible, NAT64, 6to4, Teredo).
 TUNNELS = [ipaddress.ip_network(block) for block in ("::/96", "64:ff9b::/96", "2002::/16", "2001::/32")]
 
@@ -39,12 +43,14 @@ def decode_base64(text: bytes) -> bytes:
 
 
 def read_data_url(url: str) -> bytes:
-    """The media type is ignored: decoders go by content, and clients often name the wrong one."""
-    header, comma, payload = url.partition(",")
-    if not comma:
+    """Decoders go by content, since clients often name the wrong type. A list of frames is left for `load_video`."""
+    header = found[0] if (found := BASE64_HEADER.match(url)) else url.partition(",")[0]
+    if header == url:
         raise RequestError("a data URL needs a comma before its data")
-    data = unquote_to_bytes(payload)
-    return decode_base64(data) if "base64" in header.lower().replace(" ", "").split(";") else data
+    data, fields = unquote_to_bytes(url[len(header) + 1 :]), header.lower().replace(" ", "").split(";")
+    if "base64" not in fields:
+        return data
+    return FRAME_LIST + data if fields[0] == "data:video/jpeg" else decode_base64(data)
 
 
 class Fetcher:
@@ -105,7 +111,8 @@ class Fetcher:
                 meter(promised := int(response.headers.get("content-length", 0)))
                 data = bytearray()
                 async for chunk in response.aiter_raw():
-                    meter(0 if promised else len(chunk))
+                    # Chunked encoding overrides Content-Length, so more may come than was promised.
+                    meter(max(0, len(data) + len(chunk) - max(promised, len(data))))
                     data += chunk
                 return bytes(data)
         raise RequestError(f"the download was redirected more than {LIMITS.redirects} times")

@@ -1,3 +1,6 @@
+import io
+
+import av
 import numpy as np
 import pytest
 
@@ -31,3 +34,14 @@ def test_public_sounds():
     assert len({pitch(sine) for sine in sines}) == 1
     speech = load_audio(public_file("torchcodec/nasa_13013.mp4.audio_44100.mp3").read_bytes(), RATE, 30)
     assert len(speech) / RATE == pytest.approx(13, abs=0.2)
+
+
+def test_the_default_track_is_the_one_heard():
+    with av.open(file := io.BytesIO(), "w", format="matroska") as output:
+        tracks = [output.add_stream("pcm_f32le", rate=16000, layout="mono") for _ in range(2)]
+        tracks[1].disposition = av.stream.Disposition.default
+        for track, pitch in zip(tracks, (440, 880), strict=True):
+            frame = av.AudioFrame.from_ndarray(tone(pitch)[None], "flt", "mono")
+            frame.sample_rate = 16000
+            output.mux([*track.encode(frame), *track.encode()])
+    assert np.array_equal(load_audio(file.getvalue(), 16000, 30), tone(880))

@@ -25,7 +25,15 @@ def fetch(url, names=None, meter=lambda _: None, **allowed):
 
 @given(
     st.binary(min_size=1),
-    st.sampled_from(["data:image/png;base64", "DATA:Image/JPEG;charset=utf-8;BASE64", "data:;base64"]),
+    st.sampled_from(
+        [
+            "data:image/png;base64",
+            "DATA:Image/JPEG;charset=utf-8;BASE64",
+            "data:;base64",
+            "data:video/webm;codecs=vp8,opus;base64",
+            'data:video/mp4; codecs="avc1.42E01E, mp4a.40.2"; base64',
+        ]
+    ),
 )
 def test_data_urls_as_people_spell_them(data, header):
     plain = base64.b64encode(data).decode()
@@ -111,6 +119,17 @@ def test_an_endless_download_is_cut_off_by_the_meter(host):
     with pytest.raises(RequestError, match="enough"):
         fetch(f"{host.url}/endless", meter=meter, hosts=["127.0.0.1"])
     assert sum(counts) < 1_000_000
+
+
+@pytest.mark.parametrize("promised", [1, None])
+def test_every_byte_of_a_chunked_download_is_metered_whatever_length_it_promises(host, promised):
+    def chunked(handler):
+        handler.protocol_version = "HTTP/1.1"
+        handler.reply(200, **{"content-length": promised, "transfer-encoding": "chunked"})
+        handler.wfile.write((b"1000\r\n" + bytes(0x1000) + b"\r\n") * 50 + b"0\r\n\r\n")
+
+    host.answers["/chunked"], counts = chunked, []
+    assert len(fetch(f"{host.url}/chunked", meter=counts.append, hosts=["127.0.0.1"])) == sum(counts) == 50 * 0x1000
 
 
 def test_files_are_read_only_from_allowed_folders(tmp_path):
