@@ -5,8 +5,11 @@ from typing import Any
 
 from mmref.errors import RequestError, UserError
 from mmref.messages import Modality
+from mmref.settings import LIMITS
 
 VIDEO_OPTIONS = ("fps", "num_frames")
+PIXEL_BOUNDS = ("min_pixels", "max_pixels")  # for an image, and for each frame of a video
+VIDEO_TOKENS = 12_288  # what Qwen3-VL allows a video, and what Qwen's own loader gives 32 frames
 NO_TILING = {"do_image_splitting": False, "do_pan_and_scan": False, "max_patches": 1}
 
 
@@ -21,6 +24,7 @@ class Family:
     one_tile: dict[str, Any] | None = None
     shortcuts: dict[str, Any] = field(default_factory=dict)  # processor options that save work and change no pixel
     grids: bool = False  # positions depend on each item's grid of patches (M-RoPE)
+    bounds_whole_video: bool = False  # its video processor's `size` is for all frames together, not for each
     bidirectional: bool = False  # a picture's tokens also attend to its later tokens
     paged: bool = True  # false if some layers keep recurrent state, or need a stock cache to know their position
 
@@ -34,8 +38,8 @@ def _smolvlm(name: str, *modalities: Modality) -> Family:
     return Family(name, modalities, ("do_image_splitting", "size"), axes, one_tile, {"do_pad": False})
 
 
-def _qwen(name: str, paged: bool = True) -> Family:
-    return Family(name, ("image", "video"), ("min_pixels", "max_pixels"), grids=True, paged=paged)
+def _qwen(name: str, paged: bool = True, whole: bool = True) -> Family:
+    return Family(name, ("image", "video"), PIXEL_BOUNDS, grids=True, bounds_whole_video=whole, paged=paged)
 
 
 # Keyed by `model_type`. A family that is not listed may have a quirk that gives wrong answers with no error.
@@ -44,8 +48,8 @@ FAMILIES = {
     "smolvlm": _smolvlm("SmolVLM2", "image", "video"),
     "llava": Family("LLaVA 1.5", ("image",)),
     "llava_next_video": Family("LLaVA-NeXT-Video", ("image", "video"), tile_axes={"video": 1}),
-    "qwen2_vl": _qwen("Qwen2-VL"),
-    "qwen2_5_vl": _qwen("Qwen2.5-VL"),
+    "qwen2_vl": _qwen("Qwen2-VL", whole=False),
+    "qwen2_5_vl": _qwen("Qwen2.5-VL", whole=False),
     "qwen3_vl": _qwen("Qwen3-VL"),
     "qwen3_vl_moe": _qwen("Qwen3-VL MoE"),
     "qwen3_5": _qwen("Qwen3.5", paged=False),
@@ -71,7 +75,34 @@ def check_options(options: dict[str, Any], known: list[str]) -> None:
 
 def options_for(modality: Modality, options: dict[str, Any]) -> dict[str, Any]:
     """Those that bear on an item. The others must not be part of its cache key."""
-    return {name: value for name, value in options.items() if (name in VIDEO_OPTIONS) == (modality == "video")}
+    if modality == "video":
+        return {name: value for name, value in options.items() if name in VIDEO_OPTIONS + PIXEL_BOUNDS}
+    return {name: value for name, value in options.items() if name not in VIDEO_OPTIONS}
+
+
+def video_tokens(context: int) -> int:
+    """The most rows of embeddings that a video gives by default. The rest of the context is for text and the answer."""
+    return min(VIDEO_TOKENS, context * 3 // 4)
+
+
+def pixel_bounds(options: dict[str, Any], least: int, most: int) -> tuple[int, int]:
+    """The bounds on an area. A default gives way to an option that contradicts it."""
+    most = options.get("max_pixels", max(most, options.get("min_pixels", 0)))
+    return min(options.get("min_pixels", least), most), most
+
+
+def video_bounds(
+    options: dict[str, Any], default: tuple[int, int], whole: bool, frames: int, budget: int
+) -> tuple[int, int]:
+    """The bounds for Qwen's video processor, which like its `default` are on the `whole` video or on each frame.
+
+    `frames` includes padding, and `budget` is the pixels of all frames together unless an option asks for more.
+    """
+    spanned = frames if whole else 1
+    asked = {name: options[name] * spanned for name in PIXEL_BOUNDS if name in options}
+    least, most = pixel_bounds(asked, default[0], min(default[1], budget * spanned // frames))
+    limit = LIMITS.sampled_pixels * spanned // frames  # `min_pixels` must not enlarge frames without bound
+    return min(least, limit), min(most, limit)
 
 
 def no_tiling(known: list[str]) -> dict[str, Any]:

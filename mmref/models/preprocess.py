@@ -16,6 +16,7 @@ from mmref.media.video import load_video
 from mmref.messages import Media, Modality
 from mmref.models.checkpoint import Checkpoint
 from mmref.models.dtype import cast_features
+from mmref.models.families import PIXEL_BOUNDS, pixel_bounds, video_bounds, video_tokens
 
 DEFAULT_FPS = 2.0  # these two apply where the model's video processor has no defaults of its own
 DEFAULT_MAX_FRAMES = 32
@@ -40,6 +41,22 @@ def picture_size(width: int, height: int, options: dict[str, Any]) -> tuple[int,
         raise RequestError(f"the picture is {width}x{height}, too long and thin to be scaled", 413)
     shortest = math.ceil(max(width, height) / MAX_ASPECT_RATIO)
     return max(width, shortest), max(height, shortest)
+
+
+def max_frames(checkpoint: Checkpoint) -> int:
+    """The most frames that are sampled by default. Where a frame's size is fixed, no more than suit the context."""
+    processor, config = checkpoint.processor, checkpoint.config
+    most: int = getattr(processor.video_processor, "num_frames", None) or DEFAULT_MAX_FRAMES
+    if checkpoint.family.grids:
+        return most
+    side = config.vision_config.image_size // config.vision_config.patch_size
+    rows: int = getattr(processor, "image_seq_len", None) or (side // config.spatial_pool_stride) ** 2
+    return max(1, min(most, video_tokens(checkpoint.text_config.max_position_embeddings) // rows))
+
+
+def _as_size(least: int, most: int) -> dict[str, Any]:
+    """Qwen's processors keep their bounds on the area under these names."""
+    return {"size": {"shortest_edge": least, "longest_edge": most}}
 
 
 class Preprocessor:
@@ -74,13 +91,16 @@ class Preprocessor:
 
     def _image_options(self, options: dict[str, Any]) -> dict[str, Any]:
         own = {name: value for name, value in options.items() if name in self.checkpoint.family.options}
-        if own.keys() & {"min_pixels", "max_pixels"}:  # Qwen's processors keep these two in `size`
+        if own.keys() & PIXEL_BOUNDS:
             default = self.processor.image_processor.size
-            most = own.get("max_pixels", max(default.longest_edge, own.get("min_pixels", 0)))
-            return {
-                "size": {"shortest_edge": min(own.get("min_pixels", default.shortest_edge), most), "longest_edge": most}
-            }
+            return _as_size(*pixel_bounds(own, default.shortest_edge, default.longest_edge))
         return own
+
+    def _video_size(self, options: dict[str, Any], frames: int) -> dict[str, Any]:
+        own, tokens = self.processor.video_processor, video_tokens(self.checkpoint.text_config.max_position_embeddings)
+        budget = tokens * own.temporal_patch_size * (own.patch_size * own.merge_size) ** 2
+        default, whole = (own.size.shortest_edge, own.size.longest_edge), self.checkpoint.family.bounds_whole_video
+        return _as_size(*video_bounds(options, default, whole, frames, budget))
 
     def _image(self, media: Media) -> Any:
         image = load_image(media.data)
@@ -92,8 +112,7 @@ class Preprocessor:
     def _video(self, media: Media) -> Any:
         own = self.processor.video_processor
         fps = media.options.get("fps") or getattr(own, "fps", None) or DEFAULT_FPS
-        max_frames = getattr(own, "num_frames", None) or DEFAULT_MAX_FRAMES
-        video = load_video(media.data, fps, max_frames, media.options.get("num_frames"))
+        video = load_video(media.data, fps, max_frames(self.checkpoint), media.options.get("num_frames"))
         frames, timestamps = video.frames, video.timestamps
         if len(frames) < (together := getattr(own, "temporal_patch_size", 1)):  # Qwen's patches span two frames
             frames, timestamps = frames.repeat(together, axis=0), timestamps * together
@@ -105,6 +124,8 @@ class Preprocessor:
             frames_indices=[round(timestamp * MICROSECONDS) for timestamp in timestamps],
         )
         options = {"do_sample_frames": False, "video_metadata": [metadata], "return_metadata": True}
+        if self.checkpoint.family.grids:
+            options |= self._video_size(media.options, math.ceil(len(frames) / together) * together)
         pixels = torch.from_numpy(frames).permute(0, 3, 1, 2)
         if (size := picture_size(pixels.shape[3], pixels.shape[2], {})[::-1]) != pixels.shape[2:]:
             pixels = torch.nn.functional.interpolate(pixels, size)
