@@ -8,8 +8,6 @@ from mmref.settings import Settings
 
 Modality: TypeAlias = Literal["image", "video", "audio"]
 Layout: TypeAlias = list[tuple[str, str, list[int], int]]  # name, dtype, shape and byte offset of each tensor
-# A prompt with one pad for each media item. One that came as ids is text only around its pads.
-PromptText: TypeAlias = str | list[str | list[int]]
 
 
 class Message(Struct, tag=True, frozen=True):
@@ -77,6 +75,7 @@ class Status(Message, frozen=True):
     transfers_open: int = 0
     encoder_cache_bytes: int = 0
     stalled_seconds: float = 0.0
+    failure: str | None = None  # why the worker can serve nothing more until it is restarted
     counters: dict[str, int] = {}
 
 
@@ -91,7 +90,7 @@ class Span(Message, frozen=True):
 
 
 class Rendered(Message, frozen=True):
-    prompt: PromptText
+    prompt: str
 
 
 class Encoded(Message, frozen=True):
@@ -144,20 +143,12 @@ class Report(Message, frozen=True):
     """Answered by `Status`."""
 
 
-class Tokenised(Struct, frozen=True):
-    """A prompt as a frontend other than ours has made it."""
-
-    ids: list[int]
-    text: str = ""  # what it tokenised. Further ids are the answer so far, if it has moved the request here.
-
-
 class Render(Message, frozen=True):
     """Apply the chat template, and refuse a prompt that cannot fit before anything is encoded."""
 
-    messages: list[dict[str, Any]]
+    messages: bytes  # as JSON, because a client's tool calls may hold numbers that MessagePack cannot
     pictures: list[tuple[int, int, dict[str, Any]]]  # width, height and options of each
     context_length: int
-    tokenised: Tokenised | None = None
 
 
 class Encode(Message, frozen=True):
@@ -171,7 +162,7 @@ class Encode(Message, frozen=True):
 class Prefill(Message, frozen=True):
     """Answered by tokens: all of them if the worker also decodes, else the first one and a `Handoff`."""
 
-    prompt: PromptText
+    prompt: str
     items: list[Encoded]
     sampling: Sampling
     context_length: int

@@ -14,6 +14,7 @@ class Limits(Struct, frozen=True):
 
     body_bytes: int = 128 * MIB
     json_values: int = 1_000_000
+    parsed_values: int = 65_536
     text_characters: int = 4_000_000
     media_items: int = 256
     media_bytes: int = 512 * MIB  # all items of a request together

@@ -1,4 +1,5 @@
 import os
+import signal
 from functools import cache
 
 import pytest
@@ -25,6 +26,10 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_configure(config):
+    # Under nohup or in a background job these are ignored. Children would inherit that, but not a handler.
+    for number in (signal.SIGHUP, signal.SIGINT):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
     if config.option.device == "cpu" and config.option.markexpr != "upstream":
         os.environ["TRITON_INTERPRET"] = "1"  # before transformers imports Triton
 

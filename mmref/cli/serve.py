@@ -129,7 +129,7 @@ def serve(
             loop.add_signal_handler(signal.SIGTERM, drain.set)
             logger.info("ready at %s/v1", deployment.url)
             await drain.wait()
-            logger.info("finishing %d requests", deployment.front.admission.requests)
+            logger.info("finishing %d requests", deployment.pipeline.admission.requests)
 
     with suppress(asyncio.CancelledError):
         uvloop.run(run())

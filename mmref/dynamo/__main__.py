@@ -51,6 +51,8 @@ def worker(
     stages = stages_of(disaggregation_mode, route_to_encoder)
     if (stages == "E" or route_to_encoder) and not options["enable_multimodal"]:
         raise UserError("an encode worker, and a worker that routes to one, need --enable-multimodal")
+    if options["cuda_ipc"]:
+        raise UserError("--cuda-ipc is for `mmref serve`: under Dynamo, NIXL moves the tensors")
     if not (find_spec("dynamo") and find_spec("nixl")):
         raise UserError("this needs Dynamo and NIXL, which run on Linux: pip install '.[dynamo]', or make setup")
     options |= {
@@ -64,9 +66,9 @@ def worker(
     if suffix := os.environ.get("DYN_NAMESPACE_WORKER_SUFFIX"):  # Dynamo's operator sets it in a rolling update
         namespace = f"{namespace}-{suffix}"
 
-    from mmref.dynamo.start import Place, start
+    from mmref.dynamo.start import start
 
-    start(options, Place(stages, namespace, discovery_backend, peer_timeout))
+    start(options, stages, namespace, discovery_backend, peer_timeout)
 
 
 # typer reads a command's options from its signature, so `mmref serve` stays the one place that describes its own.

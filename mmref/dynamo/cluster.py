@@ -6,6 +6,7 @@ import logging
 from contextlib import aclosing
 
 from dynamo.runtime import Client
+from msgspec.structs import replace
 
 from mmref import messages as m
 from mmref.dynamo.peers import Local, Member, Remote, Watch
@@ -30,6 +31,9 @@ class Cluster(Router[Member]):
         self.local = local
         self.multimodal = multimodal
         self.patience = patience
+        self.router = self
+        tokenizer = local.worker.preprocessor.checkpoint.tokenizer.backend_tokenizer
+        self.info = replace(local.info, tokenizer=tokenizer.to_str())
 
     def choose(self, stage: str, key: str | None = None) -> Member:
         """Rendezvous hashing: all prefill workers pick the same encoder for an item, and a change moves few items."""

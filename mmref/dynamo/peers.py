@@ -3,18 +3,20 @@
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
+from typing import Any
 
 import msgspec
 from dynamo.runtime import Client, Context
 from msgspec.structs import replace
 
 from mmref import messages as m
-from mmref.dynamo.streams import Frame, Send, stream
 from mmref.errors import RequestError
 from mmref.worker.stages import Worker
 from mmref.worker.wire import Failed, WorkerLost
 
 HEARTBEAT_SECONDS = 0.5
+
+Frame = dict[str, Any]
 
 
 class Watch(m.Message, frozen=True):
@@ -73,19 +75,27 @@ class Local(Member):
 
     async def answer(self, request: Frame, context: Context) -> AsyncIterator[Frame]:
         """The endpoint that another worker's `Remote` calls."""
+        frames: asyncio.Queue[Frame | None] = asyncio.Queue()
 
-        async def produce(send: Send) -> None:
+        async def produce() -> None:
             last = None
             try:
                 async with aclosing(self.call(CALLS.decode(request.pop("message")))) as replies:
                     async for reply in replies:
-                        send(_frame(reply))
+                        frames.put_nowait(_frame(reply))
             except Exception as error:
                 last = Failed.of(error)
-            send(_frame(last))
+            frames.put_nowait(_frame(last))
 
-        async for frame in stream(context, produce):
-            yield frame
+        # When the caller hangs up, Dynamo only marks the context. The call runs in a task so that it can be cancelled.
+        work, stopped = asyncio.create_task(produce()), context.async_killed_or_stopped()
+        work.add_done_callback(lambda _: frames.put_nowait(None))
+        stopped.add_done_callback(lambda _: work.cancel())
+        try:
+            while (frame := await frames.get()) is not None:
+                yield frame
+        finally:
+            stopped.cancel()
 
 
 class Remote(Member):

@@ -4,20 +4,25 @@ import asyncio
 import hashlib
 import logging
 import signal
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from dynamo.llm import ModelInput, ModelRuntimeConfig, ModelType, WorkerType, register_model
 from dynamo.runtime import DistributedRuntime, Endpoint
 from prometheus_client import generate_latest
 
 from mmref import messages as m
+from mmref.dynamo.chat import answer_chat
 from mmref.dynamo.cluster import POLL_SECONDS, Cluster
-from mmref.dynamo.front import Front
 from mmref.dynamo.peers import Local, name_of
-from mmref.dynamo.start import Place
 from mmref.errors import UserError
+from mmref.models.fingerprint import fingerprint
 from mmref.serving.admission import Admission
 from mmref.serving.metrics import Metrics
+from mmref.serving.pipeline import Pipeline
 from mmref.settings import Settings
 from mmref.tasks import race
 from mmref.topology import STAGES
@@ -27,18 +32,16 @@ from mmref.worker.stages import Worker
 logger = logging.getLogger(__name__)
 
 GRACE_SECONDS = 1.0  # for the others to learn that this worker has left
-SAMPLE_BYTES = 1 << 16
 
 
-def fingerprint(folder: Path) -> str:
-    """Tells checkpoints apart, fine-tunes of one model included, by the config and 16 samples of each weight file."""
-    digest = hashlib.sha256((folder / "config.json").read_bytes())
-    for path in sorted(folder.glob("*.safetensors")):
-        with path.open("rb") as file:
-            for sample in range(16):
-                file.seek(path.stat().st_size * sample // 16)
-                digest.update(file.read(SAMPLE_BYTES))
-    return digest.hexdigest()[:12]
+@dataclass(frozen=True)
+class Place:
+    """A worker's place in a Dynamo deployment."""
+
+    stages: str
+    namespace: str
+    discovery_backend: str
+    peer_timeout: float
 
 
 class Expelled(Exception):
@@ -56,7 +59,8 @@ class Process:
         except Exception as error:
             cause = str(error).partition("\n")[0]
             raise UserError(f"cannot use {place.discovery_backend} for discovery: {cause}") from None
-        self.checkpoint = fingerprint(Path(settings.model))
+        config = Path(settings.model, "config.json").read_bytes()
+        self.checkpoint = hashlib.sha256(config + fingerprint(Path(settings.model)).encode()).hexdigest()[:12]
         self.endpoint = self._endpoint("P" if "P" in place.stages else place.stages)
         worker.name = name_of(place.stages, self.endpoint.connection_id())
         self.local = Local(worker.name, place.stages, worker)
@@ -78,10 +82,10 @@ class Process:
         await race(self._serve(), self._until_stuck(), self._until_told_to_stop(), *following)
 
     async def _serve(self) -> None:
-        handler = self.local.answer
+        handler: Callable[..., AsyncIterator[Any]] = self.local.answer
         if "P" in self.place.stages:
             await self.cluster.until_complete()
-            handler = Front(self.settings, self.cluster, self.admission, self.metrics).generate
+            handler = partial(answer_chat, Pipeline(self.settings, self.cluster, self.admission, self.metrics))
         serving = asyncio.ensure_future(self.endpoint.serve_endpoint(handler))
         if "P" in self.place.stages:
             await self._register()
@@ -90,12 +94,16 @@ class Process:
         raise Expelled
 
     async def _register(self) -> None:
-        """To the frontend this worker is a whole model, so it makes none of its own encode or prefill hops."""
+        """To the frontend this worker is a whole model that takes text.
+
+        A worker that takes tokens would never see `input_audio` or `logit_bias`, and could not tell a control token
+        that a user typed from one that the template wrote.
+        """
         config = ModelRuntimeConfig()
         config.context_length = self.cluster.context_length
         await register_model(
-            ModelInput.Tokens,
-            ModelType.Chat | ModelType.Completions,
+            ModelInput.Text,
+            ModelType.Chat,
             self.endpoint,
             self.settings.model,
             self.settings.served_model_name,
@@ -104,10 +112,12 @@ class Process:
         )
 
     async def _until_stuck(self) -> None:
-        """Keeps the status fresh. A worker whose device hangs exits, for whatever started it to start another."""
+        """Keeps the status fresh. If the device hangs or fails, the worker exits so that it can be replaced."""
         while self.local.status.stalled_seconds < self.settings.stall_timeout:
             await asyncio.sleep(POLL_SECONDS)
             self.local.status = await ask(self.local.worker, m.Report(), m.Status)
+            if self.local.status.failure:
+                raise UserError(f"worker {self.local.name} failed: {self.local.status.failure}")
         raise UserError(f"the device has made no progress for {self.settings.stall_timeout:g} s")
 
     async def _until_told_to_stop(self) -> None:

@@ -4,7 +4,6 @@ import gc
 import logging
 import os
 import sys
-from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -23,23 +22,13 @@ DEFAULTS = ENVIRONMENT | {
 }
 
 
-@dataclass(frozen=True)
-class Place:
-    """A worker's place in a Dynamo deployment."""
-
-    stages: str
-    namespace: str
-    discovery_backend: str
-    peer_timeout: float
-
-
-def start(options: dict[str, Any], place: Place) -> None:
+def start(options: dict[str, Any], stages: str, namespace: str, discovery_backend: str, peer_timeout: float) -> None:
     os.environ.update(DEFAULTS | dict(os.environ))
     # This is for the frontend. Here it would also cut off a call to an encoder that is merely busy.
     os.environ.pop("DYN_HTTP_BACKEND_STREAM_TIMEOUT_SECS", None)
     gc.disable()  # importing transformers makes a million objects that never die
     from mmref.cli._common import log_to_console
-    from mmref.dynamo.process import Expelled, Process
+    from mmref.dynamo.process import Expelled, Place, Process
     from mmref.models.download import find_checkpoint
     from mmref.models.families import check_options
     from mmref.transport import Transports
@@ -47,6 +36,7 @@ def start(options: dict[str, Any], place: Place) -> None:
     from mmref.worker.build import build_worker
 
     log_to_console()
+    place = Place(stages, namespace, discovery_backend, peer_timeout)
     logger.info("loading %s for %s", options["model"], place.stages)
     transports = Transports(None if place.stages == "EPD" else Nixl(place.peer_timeout))
     pattern = next(each for each in PATTERNS if place.stages in each.workers)

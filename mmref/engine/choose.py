@@ -4,31 +4,26 @@ import logging
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from mmref.engine.paged import PagedRunner
-from mmref.engine.request import Request
 from mmref.engine.runner import Runner
-from mmref.engine.scheduler import Chunk
+from mmref.engine.trial import PAGES, passes_trial
 from mmref.engine.unpaged import UnpagedRunner
 from mmref.kernels import cpu
-from mmref.kernels.agreement import agrees
-from mmref.messages import Sampling
 from mmref.settings import Settings
 
 logger = logging.getLogger(__name__)
-
-TRIAL_TOKENS = list(range(100, 112))
 
 
 def choose_runner(model: Any, paged: bool, pages: int, settings: Settings) -> Runner:
     if not paged:
         return UnpagedRunner(model)
-    plain = PagedRunner(model, 1)
-    axes = len(model._prepare_position_ids_for_generation(torch.tensor([TRIAL_TOKENS]), {}))
+    plain = PagedRunner(model, len(PAGES))
+    axes = len(model._prepare_position_ids_for_generation(torch.tensor([[0]]), {}))
     try:
-        fast = _fast_runner(model, plain, pages, settings.max_running, axes) if settings.fast_paths else None
-        if fast and agrees(f"the decoder's {type(fast).__name__}", _trial(fast, axes), _trial(plain, axes)):
+        room = max(pages, len(PAGES))
+        fast = _fast_runner(model, plain, room, settings.max_running, axes) if settings.fast_paths else None
+        if fast and passes_trial(fast, plain, axes):
             fast.drop_stock_weights()
             return fast
     except Exception as error:  # such as Triton finding no C compiler; the plain runner needs nothing
@@ -47,14 +42,6 @@ def _fast_runner(model: Any, plain: PagedRunner, pages: int, max_batch: int, axe
         from mmref.engine.fused import FusedRunner
         from mmref.kernels.cpu.stack import DECODERS, covered_parts
 
-        if covered_parts(plain.decoder.layers, plain.decoder.config, DECODERS):
-            return FusedRunner(model, pages)
+        if parts := covered_parts(plain.decoder.layers, plain.decoder.config, DECODERS):
+            return FusedRunner(model, pages, parts)
     return None
-
-
-@torch.inference_mode()
-def _trial(runner: Runner, axes: int) -> Tensor:
-    """The logits of a prefill and of a decode step, on a few arbitrary tokens."""
-    length = len(TRIAL_TOKENS) - 1
-    request = Request(TRIAL_TOKENS, length, sampling=Sampling(), position_offsets=[0] * axes)
-    return torch.cat([runner.forward([Chunk(request, *span, [0])]) for span in [(0, length), (length, length + 1)]])

@@ -8,16 +8,14 @@ from torch import Tensor
 from mmref.engine.paged import PagedRunner, segments_of
 from mmref.engine.request import Request
 from mmref.engine.scheduler import Chunk
-from mmref.kernels.cpu.stack import DECODERS, Stack, covered_parts, pack_linear, pack_norm
+from mmref.kernels.cpu.stack import Parts, Stack, pack_linear, pack_norm
 
 
 class FusedRunner(PagedRunner):
     layout = "packed_kv"
 
-    def __init__(self, model: Any, pages: int) -> None:
+    def __init__(self, model: Any, pages: int, parts: Parts) -> None:
         super().__init__(model, pages)
-        parts = covered_parts(self.decoder.layers, self.decoder.config, DECODERS)
-        assert parts
         self.stack = Stack(self.decoder.layers, self.decoder.config, parts)
         self.norm, self.packed_head = pack_norm(self.decoder.norm), pack_linear([[self.head]])
         self.layers, self.vocabulary = len(self.decoder.layers), self.head.out_features

@@ -58,6 +58,13 @@ class Engine:
     def _wake(self) -> None:
         if self._task is None or self._task.done():
             self._task = asyncio.create_task(self._run())
+            self._task.add_done_callback(self._report_crash)
+
+    def _report_crash(self, task: asyncio.Task[None]) -> None:
+        """A request's own errors never end the loop. After any other, the scheduler's state cannot be trusted."""
+        if not task.cancelled() and (error := task.exception()):
+            logger.error("the engine's loop failed", exc_info=error)
+            self.compute.failure = f"its engine has stopped: {error!r}"
 
     async def _run(self) -> None:
         while step := self.scheduler.schedule():
@@ -87,7 +94,8 @@ class Engine:
                 outcomes[request] = error
             request.swap_seconds += time.perf_counter() - start
         chunks = [chunk for chunk in step.compute if chunk.sequence not in outcomes]
-        # A stock cache cannot take a step twice, so its requests are never put in a batch that might be split.
+        # A batch that fails is run again one request at a time. Pages allow that, but transformers' own cache would
+        # then hold the step twice, so requests that use it always run alone.
         for batch in [chunks] if self.runner.reuses_prefixes and chunks else [[chunk] for chunk in chunks]:
             outcomes |= self._forward(batch)
         return outcomes

@@ -1,5 +1,6 @@
 """A checkpoint without its weights: config, processor and generation defaults."""
 
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +8,7 @@ from transformers import AutoConfig, AutoProcessor, GenerationConfig
 
 from mmref.messages import Modality
 from mmref.models.families import family_of
+from mmref.models.fingerprint import ENCODER_WEIGHTS, fingerprint
 
 
 class Checkpoint:
@@ -42,8 +44,14 @@ class Checkpoint:
 
     @property
     def eos_ids(self) -> list[int]:
-        ids = self.tokenizer.eos_token_id if self.generation.eos_token_id is None else self.generation.eos_token_id
-        return [ids] if isinstance(ids, int) else list(ids or ())
+        """Either source may be the only one to name the token that ends a turn, as Qwen3.5's tokenizer is."""
+        ids = self.generation.eos_token_id
+        named = {*(ids if isinstance(ids, list | tuple) else [ids]), self.tokenizer.eos_token_id}
+        return sorted(token for token in named if token is not None)
+
+    @cached_property
+    def encoder_fingerprint(self) -> str:
+        return fingerprint(self.folder, ENCODER_WEIGHTS)
 
     @property
     def sampling_defaults(self) -> dict[str, Any]:

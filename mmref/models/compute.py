@@ -27,12 +27,14 @@ class Compute:
     """Jobs run in order. A long one calls `give_way` between its layers, which lets short ones have half the time."""
 
     def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.failure: str | None = None  # set when only a restart of the process can help
         self._jobs: deque[Job] = deque()
         self._changed = threading.Condition()
         self._running: list[Job] = []
         self._progressed = time.monotonic()
         self._next_turn = 0.0
-        threading.Thread(target=self._work, args=(device,), name="compute", daemon=True).start()
+        threading.Thread(target=self._work, name="compute", daemon=True).start()
 
     @property
     def stalled_seconds(self) -> float:
@@ -57,9 +59,9 @@ class Compute:
         self._execute(job)
         self._next_turn = self._progressed + (self._progressed - start)
 
-    def _work(self, device: torch.device) -> None:
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
+    def _work(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
         with torch.inference_mode():
             while True:
                 with self._changed:
@@ -78,5 +80,9 @@ class Compute:
                 job.future.set_exception(error)
             else:
                 job.future.set_result(result)
+        try:
+            torch.get_device_module(self.device).synchronize(self.device)
+        except RuntimeError as error:  # after an illegal access or a failed assert, CUDA refuses every further call
+            self.failure = "its device is unusable: " + str(error).partition("\n")[0]
         self._running.pop()
         self._progressed = time.monotonic()

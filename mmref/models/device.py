@@ -1,8 +1,11 @@
 """Placing a worker on a device, and sizing its KV pool there."""
 
+import errno
 import os
 import re
+import socket
 import sys
+from itertools import count
 
 import psutil
 import torch
@@ -11,6 +14,7 @@ from mmref.errors import UserError
 from mmref.settings import MIB, Settings
 
 GPU_SHARE = 0.8  # of a card's memory, for weights and KV; the rest is for activations and CUDA's own needs
+IPC_SHARE = 0.04
 CPU_POOL_BYTES = 1024 * MIB
 
 
@@ -27,12 +31,36 @@ def place_workers(requested: str, workers: int, gpus: int) -> list[torch.device]
     return [torch.device(names[index % len(names)]) for index in range(workers)]
 
 
-def claim_cores(threads: int, index: int) -> None:
-    """Keep worker number `index` on cores of its own, as far as they go round. Threads made later inherit this."""
+def claim_cores(threads: int) -> None:
+    """Keep this worker on the cores that the fewest other workers have claimed. Threads made later inherit this."""
     torch.set_num_threads(threads)
-    if sys.platform == "linux":
-        cores = sorted(os.sched_getaffinity(0))
-        os.sched_setaffinity(0, {cores[(index * threads + offset) % len(cores)] for offset in range(threads)})
+    if sys.platform != "linux":
+        return
+    cores, claimed = sorted(os.sched_getaffinity(0)), set[int]()
+    for others, core in ((others, core) for others in count() for core in cores):
+        if len(claimed) == min(threads, len(cores)):
+            break
+        # A claim is a name in the kernel's abstract socket namespace. It needs no file, and ends with its process.
+        with socket.socket(socket.AF_UNIX) as claim:
+            if core not in claimed and _bind(claim, f"\0mmref-core-{core}-{others}"):
+                claim.detach()
+                claimed.add(core)
+    os.sched_setaffinity(0, claimed)
+
+
+def _bind(claim: socket.socket, name: str) -> bool:
+    try:
+        claim.bind(name)
+    except OSError as error:
+        if error.errno != errno.EADDRINUSE:
+            raise
+        return False
+    return True
+
+
+def ipc_budget(device: torch.device, sharers: int) -> int:
+    """The bytes that CUDA IPC may hold on the GPU for offers, and again for what it has fetched."""
+    return int(torch.cuda.get_device_properties(device).total_memory * IPC_SHARE / sharers)
 
 
 def kv_capacity(settings: Settings, device: torch.device, sharers: int, token_bytes: int, context: int) -> int:

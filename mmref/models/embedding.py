@@ -13,7 +13,8 @@ from mmref.errors import RequestError
 from mmref.messages import Modality
 from mmref.models.checkpoint import Checkpoint
 
-FORMAT = "1"
+FORMAT = "2"
+READABLE_FORMATS = ("1", "2")  # format 1 has no fingerprint of the encoder
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ def save_embedding(embedding: Embedding, modality: Modality, checkpoint: Checkpo
         "mmref_format": FORMAT,
         "model_type": checkpoint.config.model_type,
         "modality": modality,
+        "encoder": checkpoint.encoder_fingerprint,
         "expansion": embedding.expansion,
     }
     return safetensors.torch.save({name: tensor.contiguous() for name, tensor in embedding.tensors.items()}, metadata)
@@ -42,10 +44,14 @@ def load_embedding(data: bytes, modality: Modality, checkpoint: Checkpoint, dtyp
     except (safetensors.SafetensorError, KeyError, ValueError, RuntimeError):
         raise RequestError("the embeddings are not a safetensors file; `mmref embed` converts a .pt file") from None
     metadata = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")]).get("__metadata__") or {}
-    expected = {"mmref_format": FORMAT, "model_type": checkpoint.config.model_type, "modality": modality}
+    if (version := metadata.get("mmref_format", FORMAT)) not in READABLE_FORMATS:
+        raise RequestError(f"the embeddings have mmref_format {version!r}, and this release reads up to {FORMAT!r}")
+    expected = {"model_type": checkpoint.config.model_type, "modality": modality}
     for name, value in expected.items():
         if metadata.get(name, value) != value:
             raise RequestError(f"the embeddings have {name} {metadata[name]!r}, where {value!r} is needed")
+    if "encoder" in metadata and metadata["encoder"] != checkpoint.encoder_fingerprint:
+        raise RequestError("the embeddings come from another checkpoint's encoder: run `mmref embed` with this model")
     return check_embedding(tensors, modality, checkpoint, dtype, metadata.get("expansion"))
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mmref.kernels.agreement import agrees
+from mmref.kernels.agreement import agrees, row_errors
 from mmref.kernels.cpu.attention import PAGE
 from mmref.kernels.cpu.layers import Batch
 from mmref.kernels.cpu.stack import CLIP, TOWERS, Stack, covered_parts
@@ -49,7 +49,16 @@ def fuse_layers(layers: nn.ModuleList, config: Any) -> bool:
         return hidden.to(hidden_states.dtype)
 
     trial, more = _trial(stack, packed=parts != CLIP)
-    if not agrees("the fused CPU tower", forward(0, trial, **more) - trial, layers[0](trial, **more) - trial):
+    errors, rounding = [], []
+    for index, layer in enumerate(layers):
+        # What the layer adds to its input, against the same in float32.
+        stock = exact = layer(trial, **more).float() - trial
+        if trial.dtype != torch.float32:
+            wide = {name: weight.float() for name, weight in layer.named_parameters()}
+            exact = torch.func.functional_call(layer, wide, trial.float(), more) - trial
+        errors.append(row_errors(forward(index, trial, **more).float() - trial, exact).max())
+        rounding.append(row_errors(stock, exact).max())
+    if not agrees("the fused CPU tower", torch.stack(errors), torch.stack(rounding), trial.dtype):
         return False
     for index, layer in enumerate(layers):
         layer._modules.clear()
@@ -58,7 +67,7 @@ def fuse_layers(layers: nn.ModuleList, config: Any) -> bool:
 
 
 def _trial(stack: Stack, packed: bool) -> tuple[Tensor, dict[str, Any]]:
-    """A layer's arguments for two small pictures."""
+    """A layer's arguments for two small images, one of which spans two pages."""
     random = torch.Generator().manual_seed(0)
     hidden = torch.randn(2, 20, stack.shape.hidden, generator=random).to(stack.dtype)
     if not packed:

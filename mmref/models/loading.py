@@ -25,6 +25,8 @@ def weight_bytes(model: Any) -> dict[str, int]:
 
 def load_model(checkpoint: Checkpoint, parts: set[str], device: torch.device, dtype: torch.dtype) -> Any:
     """The model with nothing but `parts` in it. The other weights are never read."""
+    # PyTorch prefers cuDNN's attention on recent GPUs. It plans anew for each shape, and most calls have a new one.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     whole = MODEL_FOR_MULTIMODAL_LM_MAPPING[type(checkpoint.config)]
 
     def build(model: Any, *arguments: Any, **keywords: Any) -> None:

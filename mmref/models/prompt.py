@@ -3,18 +3,15 @@
 import re
 import threading
 from collections import Counter, deque
-from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import chain, groupby
 from typing import Any
 
 import torch
-from jinja2 import TemplateError
 from torch import Tensor
 from transformers.utils.chat_template_utils import _CONTROL_TOKEN_START, encode_marked_chat, mark_control_tokens
 
 from mmref.errors import RequestError
-from mmref.messages import Encoded, Modality, PromptText, Tokenised
+from mmref.messages import Encoded, Modality
 from mmref.models.checkpoint import Checkpoint
 
 TOKEN_TYPES: dict[Modality, int] = {"image": 1, "video": 2, "audio": 3}
@@ -54,8 +51,7 @@ class Prompter:
         self.pad_pattern = re.compile(f"(?<!{_CONTROL_TOKEN_START})({'|'.join(map(re.escape, self.pads))})")
         controls = {token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special}
         placeholders = {*self.pads, *map(checkpoint.feature_token, self.pads.values())}
-        self.control_pattern, self.placeholder_pattern = _any_of(controls | placeholders), _any_of(placeholders)
-        self.fences = set(self.tokenizer.convert_tokens_to_ids([*controls - placeholders]))  # nothing merges with these
+        self.control_pattern = _any_of(controls | placeholders)
         self.longest_token = max(map(len, self.tokenizer.get_vocab()))
         self.automatic_prefix: list[int] = self.tokenizer.encode("")
         self.tokenizer_lock = threading.Lock()  # encoding marked text switches the tokenizer's mode
@@ -65,7 +61,7 @@ class Prompter:
         try:
             marked = mark_control_tokens(messages, self.control_pattern)
             text: str = self.checkpoint.processor.apply_chat_template(marked, add_generation_prompt=True)
-        except (TemplateError, TypeError) as error:
+        except Exception as error:  # a template is a program, and the client's JSON can make it raise anything
             raise RequestError(f"the model's chat template refuses these messages: {error}", param="messages") from None
         given = _count_media(messages)
         written = Counter(self.pads[pad] for pad in self.pad_pattern.findall(text))
@@ -74,48 +70,13 @@ class Prompter:
             raise RequestError(f"the model's chat template {counts}; put media in user messages", param="messages")
         return text
 
-    def adopt(self, prompt: Tokenised, messages: list[dict[str, Any]]) -> PromptText:
-        """Take over the ids that another frontend made of `messages`."""
-        pieces = list(self._around_placeholders(prompt.ids))
-        if not (given := _count_media(messages)):
-            return [mark_control_tokens(p, self.placeholder_pattern) if isinstance(p, str) else p for p in pieces]
-        found = chain.from_iterable(map(self.placeholder_pattern.findall, texts_of(pieces)))
-        if Counter(map(self.pads.get, found)) == given:
-            return pieces
-        # A user typed a placeholder, or the template is not the one that the processor uses for this modality.
-        return [self.render(messages), prompt.ids[len(self._encode(prompt.text)) :] if prompt.text else []]
-
-    def _around_placeholders(self, ids: list[int]) -> Iterator[str | list[int]]:
-        """Text from the special tokens before each placeholder to those after it, and the same ids elsewhere."""
-        runs = [list(run) for _, run in groupby(ids, self.fences.__contains__)]
-        holds = [bool(self.placeholder_pattern.search(self._decode(run))) for run in runs]
-        for near, numbers in groupby(range(len(runs)), lambda n: any(holds[max(n - 1, 0) : n + 2])):
-            stretch = [token for number in numbers for token in runs[number]]
-            if not near:
-                yield stretch
-            elif self._encode(text := self._decode(stretch)) == stretch:
-                yield text
-            else:  # text would not give these ids back, as when SentencePiece adds a space after each special token
-                for token in stretch:
-                    yield text if self.placeholder_pattern.fullmatch(text := self._decode([token])) else [token]
-
-    def _encode(self, text: str) -> list[int]:
+    def tokenize(self, text: str, context_length: int) -> list[int]:
+        check_length(len(text) // self.longest_token, context_length, exact=False)
         with self.tokenizer_lock:
-            return list(encode_marked_chat(self.tokenizer, text))
-
-    def _decode(self, ids: list[int]) -> str:
-        with self.tokenizer_lock:
-            return str(self.tokenizer.decode(ids, clean_up_tokenization_spaces=False))
-
-    def tokenize(self, prompt: PromptText, texts: list[str], context_length: int) -> list[int]:
-        """The prompt's ids, with `texts` in place of its own."""
-        check_length(sum(map(len, texts)) // self.longest_token, context_length, exact=False)
-        encoded = map(self._encode, texts)
-        pieces = [next(encoded) if isinstance(piece, str) else piece for piece in _pieces(prompt)]
-        tokens = list(chain.from_iterable(pieces))
+            tokens = list(encode_marked_chat(self.tokenizer, text))
         return tokens if tokens[:1] == [self.tokenizer.bos_token_id] else self.automatic_prefix + tokens
 
-    def build(self, text: PromptText, encoded: list[tuple[Encoded, dict[str, Tensor]]], context_length: int) -> Prompt:
+    def build(self, text: str, encoded: list[tuple[Encoded, dict[str, Tensor]]], context_length: int) -> Prompt:
         """Expand first and tokenise after, as transformers does: an expansion's edges merge with the text around it."""
         # A template may put all pictures before all videos, so items keep their order only within a modality.
         queues = {modality: deque(e for e in encoded if e[0].modality == modality) for modality in self.pads.values()}
@@ -123,10 +84,9 @@ class Prompter:
             f"{name}_replacements": [item.expansion for item, _ in queues.get(modality, ())]
             for modality, name in PLURALS.items()
         }
-        expanded, _ = self.checkpoint.processor.get_text_with_replacements(texts_of(text), **expansions)
-        pads = chain.from_iterable(map(self.pad_pattern.findall, texts_of(text)))
-        ordered = [queues[self.pads[pad]].popleft() for pad in pads]
-        tokens = self.tokenize(text, expanded, context_length)
+        (expanded,), _ = self.checkpoint.processor.get_text_with_replacements([text], **expansions)
+        ordered = [queues[self.pads[pad]].popleft() for pad in self.pad_pattern.findall(text)]
+        tokens = self.tokenize(expanded, context_length)
         check_length(len(tokens), context_length)
 
         ids = torch.tensor(tokens)
@@ -148,14 +108,6 @@ class Prompter:
         arguments = {"mm_token_type_ids": types[None]} | {name: torch.cat(values) for name, values in extras.items()}
         positions = self.model._prepare_position_ids_for_generation(ids[None], arguments).reshape(-1, len(ids))
         return Prompt(tokens, positions, items, _runs(types > 0) if self.checkpoint.family.bidirectional else [])
-
-
-def _pieces(prompt: PromptText) -> list[str | list[int]]:
-    return [prompt] if isinstance(prompt, str) else prompt
-
-
-def texts_of(prompt: PromptText) -> list[str]:
-    return [piece for piece in _pieces(prompt) if isinstance(piece, str)]
 
 
 def _count_media(messages: list[dict[str, Any]]) -> Counter[Any]:

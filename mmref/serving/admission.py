@@ -12,6 +12,7 @@ from mmref.settings import LIMITS
 class Admission:
     max_sequences: int
     requests: int = 0
+    uploads: int = 0  # requests whose body is still arriving
     sequences: int = 0
     nbytes: int = 0
 
@@ -35,6 +36,14 @@ class Ticket:
     admission: Admission
     sequences: int = 0
     nbytes: int = 0
+
+    @contextmanager
+    def uploading(self) -> Iterator[None]:
+        self.admission.uploads += 1
+        try:
+            yield
+        finally:
+            self.admission.uploads -= 1
 
     def add_sequences(self, count: int) -> None:
         if self.sequences + count > self.admission.max_sequences:

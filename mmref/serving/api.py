@@ -1,47 +1,86 @@
 """The HTTP routes."""
 
 import secrets
+from collections.abc import AsyncIterator
+from contextlib import aclosing
+from functools import partial
 from typing import Any
 
+import msgspec
 from fastapi import APIRouter, FastAPI, Request
-from fastapi.responses import JSONResponse, PlainTextResponse, Response
+from fastapi.responses import JSONResponse, PlainTextResponse, Response, StreamingResponse
 from msgspec.structs import asdict
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from mmref.errors import RequestError
-from mmref.serving.chat import Chat, Front
+from mmref.serving.pipeline import CLIENT_GONE, Chat, Pipeline, check_body_size
 from mmref.serving.responses import Capabilities, ChatCompletion, ErrorBody, WorkerState, error_body
 from mmref.serving.schema import ChatRequest
+from mmref.serving.supervisor import Supervisor
 from mmref.settings import LIMITS
 
 routes = APIRouter(responses={"default": {"model": ErrorBody, "description": "An error, in OpenAI's shape."}})
 
 
-def _front(request: Request) -> Front:
-    front: Front = request.app.state.front
-    return front
+def _pipeline(request: Request) -> Pipeline:
+    pipeline: Pipeline = request.app.state.pipeline
+    return pipeline
+
+
+def _supervisor(request: Request) -> Supervisor:
+    supervisor: Supervisor = request.app.state.supervisor
+    return supervisor
 
 
 @routes.post("/v1/chat/completions", responses={200: {"model": ChatCompletion, "content": {"text/event-stream": {}}}})
 async def chat_completions(request: Request) -> Response:
     """Answer a conversation, whole or as server-sent events. An error after the first token is the last event."""
-    return await Chat(_front(request), request).respond()
+    chat = Chat(_pipeline(request), _body(request), partial(_until_disconnect, request))
+    await chat.progressed.wait()  # the status line waits for the first token, so that most errors get a true status
+    if not chat.error and chat.completion.request.stream:
+        return StreamingResponse(_events(chat), media_type="text/event-stream", headers={"cache-control": "no-cache"})
+    return Response(msgspec.json.encode(await chat.whole()), media_type="application/json")
+
+
+async def _body(request: Request) -> AsyncIterator[bytes]:
+    check_body_size(int(request.headers.get("content-length", 0)))
+    try:
+        async for piece in request.stream():
+            yield piece
+    except ClientDisconnect:
+        raise RequestError("the client hung up", CLIENT_GONE) from None
+
+
+async def _until_disconnect(request: Request) -> None:
+    while (await request.receive())["type"] != "http.disconnect":
+        pass
+
+
+async def _events(chat: Chat) -> AsyncIterator[bytes]:
+    try:
+        async with aclosing(chat.chunks()) as updates:
+            async for chunks in updates:
+                yield b"".join(b"data: %b\n\n" % msgspec.json.encode(chunk) for chunk in chunks)
+    except RequestError as error:
+        yield b"data: %b\n\n" % msgspec.json.encode(error_body(error.message, error.status))
+    yield b"data: [DONE]\n\n"
 
 
 @routes.get("/v1/models")
 async def models(request: Request) -> dict[str, Any]:
     """List the one served model."""
-    model = {"id": _front(request).model_name, "object": "model", "created": 0, "owned_by": "mmref"}
+    model = {"id": _pipeline(request).model_name, "object": "model", "created": 0, "owned_by": "mmref"}
     return {"object": "list", "data": [model]}
 
 
 @routes.get("/health")
 async def health(request: Request) -> dict[str, str]:
     """200 when every stage has a worker that has passed its warmup, and otherwise 503. Needs no API key."""
-    if missing := _front(request).supervisor.missing_stages:
+    if missing := _supervisor(request).missing_stages:
         raise RequestError(f"no worker is ready for {', '.join(missing)}", 503)
     return {"status": "ready"}
 
@@ -50,12 +89,12 @@ async def health(request: Request) -> dict[str, str]:
 @routes.get("/model_info")
 async def model_info(request: Request) -> Capabilities:
     """What this server takes, and its limits. Also at `/get_model_info`."""
-    front = _front(request)
-    settings, info = front.settings, front.supervisor.info
+    pipeline = _pipeline(request)
+    settings, info = pipeline.settings, pipeline.runtime.info
     modalities = info.modalities if settings.enable_multimodal else []
     return {
         "model_path": settings.model,
-        "served_model_name": front.model_name,
+        "served_model_name": pipeline.model_name,
         "model_type": info.model_type,
         "architectures": info.architectures,
         "pattern": str(settings.topology),
@@ -66,7 +105,7 @@ async def model_info(request: Request) -> Capabilities:
         "accepts_embeddings": settings.enable_multimodal and settings.enable_mm_embeds,
         "mm_processor_kwargs": info.options,
         "limits": {
-            "context_length": front.supervisor.router.context_length,
+            "context_length": pipeline.runtime.router.context_length,
             "max_requests": settings.max_requests,
             "request_timeout": settings.request_timeout,
             **asdict(LIMITS),
@@ -88,16 +127,15 @@ async def workers(request: Request) -> list[WorkerState]:
             "restarts": worker.restarts,
             "weight_bytes": worker.info.weight_bytes if worker.info else {},
         }
-        for worker in _front(request).supervisor.workers
+        for worker in _supervisor(request).workers
     ]
 
 
 @routes.get("/metrics", response_class=PlainTextResponse)
 async def metrics(request: Request) -> Response:
     """Prometheus metrics. `mmref_requests_in_flight`, `mmref_kv_pages_in_use` and `mmref_transfers_open` idle at 0."""
-    front = _front(request)
-    await front.supervisor.refresh()
-    return Response(generate_latest(front.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+    await _supervisor(request).refresh()
+    return Response(generate_latest(_pipeline(request).metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
 
 def _error_response(message: str, status: int, param: str | None = None) -> Response:
@@ -142,9 +180,9 @@ def openapi() -> dict[str, Any]:
     return document
 
 
-def create_app(front: Front, api_key: str | None) -> FastAPI:
+def create_app(pipeline: Pipeline, supervisor: Supervisor, api_key: str | None) -> FastAPI:
     app = _new_app()
-    app.state.front = front
+    app.state.pipeline, app.state.supervisor = pipeline, supervisor
     app.openapi = openapi  # type: ignore[method-assign]
     app.add_exception_handler(RequestError, _on_error)
     app.add_exception_handler(HTTPException, _on_error)

@@ -17,6 +17,7 @@ from mmref.settings import LIMITS, MIB, Settings
 from mmref.tasks import gather
 
 FETCHES_AT_ONCE = 8  # for one request
+TEMPLATE_FIELDS = ("name", "tool_call_id", "tool_calls")
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,6 @@ class Job:
     sampling: m.Sampling
     pictures: list[tuple[int, int, dict[str, Any]]] = field(default_factory=list)
     spans: list[m.Span] = field(default_factory=list)
-    tokenised: m.Tokenised | None = None
 
 
 class Intake:
@@ -117,7 +117,7 @@ def _take_out_media(messages: list[schema.ChatMessage]) -> tuple[list[dict[str, 
                 sources.append(source := _source(part, f"messages[{number}].content[{index}]"))
                 content.append({"type": source.modality, source.modality: ""})  # templates look for one or the other
         role = "system" if message.role == "developer" else message.role
-        others = message.model_dump(include={"name", "tool_call_id", "tool_calls"}, exclude_none=True)
+        others = {name: value for name in TEMPLATE_FIELDS if (value := getattr(message, name)) is not None}
         plain.append({"role": role, "content": content or [{"type": "text", "text": ""}], **others})
     if len(sources) > LIMITS.media_items:
         raise RequestError(f"the request has {len(sources)} media items, and the limit is {LIMITS.media_items}", 413)

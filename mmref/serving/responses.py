@@ -101,11 +101,13 @@ class Capabilities(TypedDict):
     limits: dict[str, float]
 
 
+@documented
 class ErrorDetail(TypedDict):
     message: str
     type: str
     param: str | None
-    code: int
+    code: str
+    """The HTTP status, such as `"400"`."""
 
 
 class ErrorBody(TypedDict):
@@ -115,4 +117,4 @@ class ErrorBody(TypedDict):
 def error_body(message: str, status: int, param: str | None = None) -> ErrorBody:
     kinds = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
     kind = kinds.get(status, "invalid_request_error" if status < 500 else "server_error")
-    return {"error": {"message": message, "type": kind, "param": param, "code": status}}
+    return {"error": {"message": message, "type": kind, "param": param, "code": str(status)}}

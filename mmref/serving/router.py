@@ -6,13 +6,13 @@ from contextlib import aclosing
 from functools import partial
 from typing import Generic, TypeVar
 
-from msgspec.structs import replace
+import msgspec
 
 from mmref import messages as m
 from mmref.errors import RequestError
 from mmref.serving.intake import Job
 from mmref.topology import STAGES
-from mmref.worker.journey import Replica, Route, ask, journey
+from mmref.worker.journey import Replica, Route, journey
 from mmref.worker.wire import WorkerLost
 
 ATTEMPTS = 2  # no more, because a request that kills its worker would kill each one that it is given to
@@ -53,41 +53,51 @@ class Router(Generic[W]):
     def _encoder(self, prefill: W, item: m.Media) -> W:
         return prefill if "E" in prefill.stages else self.choose("E", item.key)
 
-    async def render(self, job: Job) -> m.PromptText:
-        call = m.Render(job.messages, job.pictures, self.context_length, job.tokenised)
-        try:
-            return (await ask(self.choose("P"), call, m.Rendered)).prompt
-        except WorkerLost:
-            if not self.candidates("P"):
-                raise
-            return (await ask(self.choose("P"), call, m.Rendered)).prompt
+    async def render(self, job: Job) -> str:
+        call = m.Render(msgspec.json.encode(job.messages), job.pictures, self.context_length)
+        (rendered,) = [reply async for reply in self._retrying("P", lambda _: self.choose("P").call(call))]
+        assert isinstance(rendered, m.Rendered)
+        return rendered.prompt
 
-    async def generate(
-        self, prompt: m.PromptText, media: list[m.Media], sampling: m.Sampling, warmup: bool
+    def generate(
+        self, prompt: str, media: list[m.Media], sampling: m.Sampling, warmup: bool
     ) -> AsyncGenerator[m.Reply]:
-        """Takes `media` over. A second attempt prefills the tokens already sent, so none is repeated or lost."""
-        request = m.Prefill(prompt, [], sampling, self.context_length, warmup=warmup)
-        key = media[0].key if media else str(hash(str(prompt)[:256]))
-        stages = "EPD" if any(not item.precomputed for item in media) else "PD"
-        # The files are kept for as long as a second attempt is possible. Without replicas, it never is.
-        attempts = ATTEMPTS if any(len(self.candidates(stage)) > 1 for stage in stages) else 1
+        """Empties `media` once it is no longer needed. A retry prefills the tokens already sent, and so loses none."""
+        key = media[0].key if media else str(hash(prompt[:256]))
         generated: list[int] = []
-        while True:
-            attempts -= 1
+
+        async def attempt(last: bool) -> AsyncGenerator[m.Reply]:
             prefill = self.choose("P", key)
             route = Route(partial(self._encoder, prefill), prefill, lambda: self.choose("D", key))
-            attempt = journey(route, replace(request, generated=list(generated)), list(media) if attempts else media)
-            prefill.load += (reserved := 1)  # until it has the prompt: it has no call yet while the media is encoded
+            request = m.Prefill(prompt, [], sampling, self.context_length, list(generated), warmup)
+            # The prefill worker is called only after the media is encoded. Count this request in its load from now
+            # until the first reply, or a burst of requests would all find it idle.
+            prefill.load += (reserved := 1)
             try:
-                async with aclosing(attempt):
-                    async for reply in attempt:
+                async with aclosing(journey(route, request, media if last else list(media))) as replies:
+                    async for reply in replies:
                         prefill.load, reserved = prefill.load - reserved, 0
+                        yield reply
                         if isinstance(reply, m.Token):
                             generated.append(reply.id)
+                            if reply.finish_reason:  # a worker that is lost after this must not cause a retry
+                                return
+            finally:
+                prefill.load -= reserved
+
+        return self._retrying("EPD" if any(not item.precomputed for item in media) else "PD", attempt)
+
+    async def _retrying(
+        self, stages: str, attempt: Callable[[bool], AsyncGenerator[m.Reply]]
+    ) -> AsyncGenerator[m.Reply]:
+        """Start again if a worker is lost and a replica can take over. `attempt` is told whether it is the last."""
+        attempts = ATTEMPTS if any(len(self.candidates(stage)) > 1 for stage in stages) else 1
+        for remaining in reversed(range(attempts)):
+            try:
+                async with aclosing(attempt(not remaining)) as replies:
+                    async for reply in replies:
                         yield reply
                 return
             except WorkerLost:
-                if not attempts or not all(map(self.candidates, stages)):
+                if not remaining or not all(map(self.candidates, stages)):
                     raise
-            finally:
-                prefill.load -= reserved

@@ -1,35 +1,85 @@
-"""The body of a chat request. A field that is not listed here is refused, never ignored."""
+"""The body of a chat request. A field that could change the answer is either implemented or refused."""
 
 import codecs
-from typing import Annotated, Any, Literal, Self
+import json
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    GetJsonSchemaHandler,
+    ValidationError,
+    model_validator,
+)
+from pydantic_core import PydanticCustomError, from_json
 
 from mmref.errors import RequestError
 from mmref.settings import LIMITS
+
+ANY_VALUE = ()
+NO_EFFECT = "Accepted, and has no effect."
+NOT_IMPLEMENTED = "this option is not implemented; leave it out, or send {advice}"
+PLAIN_WORDS = {"extra_forbidden": "this option is not implemented", "model_type": "Input should be an object"}
 
 
 class Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
 
+    # Fields of OpenAI's and vLLM's schemas that are not implemented, each with the values that ask for nothing.
+    neutral: ClassVar[dict[str, tuple[Any, ...]]] = {}
+
     @model_validator(mode="before")
     @classmethod
-    def _null_means_absent(cls, data: Any) -> Any:
-        return {key: value for key, value in data.items() if value is not None} if isinstance(data, dict) else data
+    def _drop_what_asks_for_nothing(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        given = {name: value for name, value in data.items() if value is not None}
+        for name in sorted(given.keys() & cls.neutral.keys()):
+            value, allowed = given.pop(name), cls.neutral[name]
+            if allowed and value not in allowed:
+                advice = " or ".join(map(json.dumps, allowed))
+                raise PydanticCustomError("not_implemented", NOT_IMPLEMENTED, {"name": name, "advice": advice})
+        return given
+
+    @classmethod
+    def __get_pydantic_json_schema__(cls, core_schema: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:
+        schema = handler(core_schema)
+        for name, allowed in cls.neutral.items():
+            values = {"enum": list(allowed)} if allowed else {}
+            handler.resolve_ref_schema(schema)["properties"][name] = values | {"description": NO_EFFECT}
+        return schema
 
     @classmethod
     def parse(cls, body: bytes) -> Self:
         if sum(map(body.count, (b",", b"[", b"{"))) > LIMITS.json_values:
             raise RequestError(f"the body has more than {LIMITS.json_values:,} commas and brackets", 413)
         try:
-            return cls.model_validate_json(body.removeprefix(codecs.BOM_UTF8))
+            data = from_json(body.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
+        except ValueError as problem:
+            raise RequestError(f"the body: Invalid JSON: {problem}") from None
+        _check_size(data)
+        try:
+            return cls.model_validate(data)
         except ValidationError as errors:
-            error = errors.errors(include_input=False)[0]
+            error = errors.errors(include_input=False, include_url=False)[0]
         # pydantic also names the member of a union that it chose, which is no part of the path.
         path = [key for n, key in enumerate(error["loc"]) if not (n == 4 and error["loc"][2] == "content")]
+        if error["type"] == "not_implemented":
+            path.append(error["ctx"]["name"])
         param = "".join(f"[{key}]" if isinstance(key, int) else f".{key[:100]}" for key in path).lstrip(".")
-        problem = "this option is not implemented" if error["type"] == "extra_forbidden" else error["msg"][:300]
-        raise RequestError(f"{param or 'the body'}: {problem}", param=param or None)
+        message = PLAIN_WORDS.get(error["type"], error["msg"][:300])
+        raise RequestError(f"{param or 'the body'}: {message}", param=param or None)
+
+
+def _check_size(data: Any) -> None:
+    """Each value costs microseconds of Python, here and in the chat template, however few bytes it takes."""
+    values = [data]
+    for value in values:
+        values.extend(value.values() if isinstance(value, dict) else value if isinstance(value, list) else ())
+        if len(values) > LIMITS.parsed_values:
+            raise RequestError(f"the body has more than {LIMITS.parsed_values:,} JSON values; send fewer messages", 413)
 
 
 def _wrap(wrapper: Any) -> BeforeValidator:
@@ -68,7 +118,7 @@ class Link(Strict):
 
 
 class ImageLink(Link):
-    detail: Literal["auto", "low", "high"] = "auto"
+    detail: Literal["auto", "low", "high", "original"] = "auto"
     """`low` scales the picture to fit 512 pixels and does not tile it."""
 
 
@@ -79,43 +129,47 @@ class InlineAudio(Strict):
     """Any value: the format is read from the data."""
 
 
-class TextPart(Strict):
+class ContentPart(Strict):
+    neutral: ClassVar = {"prompt_cache_breakpoint": ANY_VALUE, "cache_control": ANY_VALUE, "uuid": ANY_VALUE}
+
+
+class TextPart(ContentPart):
     type: Literal["text"]
     text: str
 
 
-class ImagePart(Strict):
+class ImagePart(ContentPart):
     type: Literal["image_url"]
     image_url: Annotated[ImageLink, _wrap(lambda url: {"url": url})]
 
 
-class VideoPart(Strict):
+class VideoPart(ContentPart):
     type: Literal["video_url"]
     video_url: Annotated[Link, _wrap(lambda url: {"url": url})]
 
 
-class AudioPart(Strict):
+class AudioPart(ContentPart):
     type: Literal["audio_url"]
     audio_url: Annotated[Link, _wrap(lambda url: {"url": url})]
 
 
-class InlineAudioPart(Strict):
+class InlineAudioPart(ContentPart):
     type: Literal["input_audio"]
     input_audio: InlineAudio
 
 
-class ImageEmbedsPart(Strict):
+class ImageEmbedsPart(ContentPart):
     type: Literal["image_embeds"]
     image_embeds: str
     """A safetensors file, in base64 or as a URL. Needs `--enable-mm-embeds`."""
 
 
-class VideoEmbedsPart(Strict):
+class VideoEmbedsPart(ContentPart):
     type: Literal["video_embeds"]
     video_embeds: str
 
 
-class AudioEmbedsPart(Strict):
+class AudioEmbedsPart(ContentPart):
     type: Literal["audio_embeds"]
     audio_embeds: str
 
@@ -132,16 +186,15 @@ class ChatMessage(Strict):
     tool_call_id: str | None = None
     tool_calls: list[dict[str, Any]] | None = None
     """Calls made in earlier turns. The chat template decides how they are shown."""
-    annotations: list[Any] = Field([], max_length=0)
+
+    neutral: ClassVar = {"annotations": ANY_VALUE} | dict.fromkeys(["refusal", "reasoning", "reasoning_content"], ("",))
 
 
 class StreamOptions(Strict):
     include_usage: bool = False
     """Send a last chunk with `usage` and no choices."""
 
-
-class TextFormat(Strict):
-    type: Literal["text"]
+    neutral: ClassVar = {"include_obfuscation": ANY_VALUE, "continuous_usage_stats": (False,)}
 
 
 TokenId = Annotated[int, Field(ge=0)]
@@ -184,11 +237,25 @@ class ChatRequest(Strict):
     mm_processor_kwargs: ProcessorOptions = ProcessorOptions()
     """Overrides the server's `--mm-processor-kwargs`, option by option."""
 
-    user: str | None = None
-    """This and the fields below are accepted only with values that ask for nothing."""
-    metadata: dict[str, str] | None = None
-    store: Literal[False] = False
-    tools: list[Any] = Field([], max_length=0)
-    tool_choice: Literal["none", "auto"] = "none"
-    response_format: TextFormat | None = None
-    modalities: list[Literal["text"]] = []
+    neutral: ClassVar = {
+        # Labels and hints, which cannot change an answer.
+        **dict.fromkeys(["user", "metadata", "safety_identifier", "service_tier", "prediction"], ANY_VALUE),
+        **dict.fromkeys(["prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"], ANY_VALUE),
+        **dict.fromkeys(["request_id", "session_id", "stream_interval"], ANY_VALUE),
+        # Settings of a feature that is itself refused below.
+        **dict.fromkeys(["parallel_tool_calls", "truncation_side"], ANY_VALUE),
+        # Switches that are off, lists and objects that are empty, and defaults.
+        **dict.fromkeys(["store", "echo", "use_beam_search", "continue_final_message", "add_special_tokens"], (False,)),
+        **dict.fromkeys(["include_stop_str_in_output", "return_tokens_as_token_ids", "return_prompt_text"], (False,)),
+        **dict.fromkeys(["add_generation_prompt", "include_reasoning"], (True,)),
+        **dict.fromkeys(["skip_special_tokens", "spaces_between_special_tokens"], (True,)),
+        **dict.fromkeys(["tools", "functions", "bad_words", "documents"], ([],)),
+        **dict.fromkeys(["chat_template_kwargs", "media_io_kwargs", "vllm_xargs"], ({},)),
+        **dict.fromkeys(["tool_choice", "function_call"], ("none", "auto")),
+        **dict.fromkeys(["priority", "min_tokens"], (0,)),
+        **dict.fromkeys(["best_of", "length_penalty"], (1,)),
+        "modalities": (["text"], []),
+        "response_format": ({"type": "text"},),
+        "reasoning_effort": ("none",),
+        "verbosity": ("medium",),
+    }

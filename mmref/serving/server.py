@@ -5,6 +5,7 @@ import logging
 import os
 import resource
 import socket
+import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 
@@ -14,12 +15,16 @@ from msgspec.structs import replace
 from mmref.errors import RequestError, UserError
 from mmref.models.download import find_checkpoint
 from mmref.models.families import check_options
+from mmref.serving.admission import Admission
 from mmref.serving.api import create_app
-from mmref.serving.chat import Front
+from mmref.serving.metrics import Metrics
+from mmref.serving.pipeline import Pipeline
 from mmref.serving.supervisor import Supervisor
 from mmref.settings import Settings
 
 logger = logging.getLogger(__name__)
+
+LINGER_SECONDS = 5.0  # at shutdown, for clients to finish sending or reading once no answer is being worked on
 
 
 class HttpServer(uvicorn.Server):
@@ -47,8 +52,9 @@ class Deployment:
         self.socket = listen(host, port)
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{self.socket.getsockname()[1]}"
         self.supervisor = Supervisor(replace(settings, model=str(find_checkpoint(settings.model))))
-        self.front = Front(settings, self.supervisor)
-        app = create_app(self.front, api_key)
+        admission = Admission(settings.max_requests)
+        self.pipeline = Pipeline(settings, self.supervisor, admission, Metrics(admission, self.supervisor.workers))
+        app = create_app(self.pipeline, self.supervisor, api_key)
         # Keep-alive outlasts clients' and proxies' own, or they may send a request just as we close.
         config = uvicorn.Config(
             app, lifespan="off", ws="none", log_config=None, access_log=False, timeout_keep_alive=75
@@ -61,14 +67,17 @@ class Deployment:
         with suppress(ValueError):  # each connection and each open transfer is a file
             resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
         serving, watching = asyncio.create_task(self.http.serve([self.socket])), None
+        caller = asyncio.current_task()
+        assert caller
         try:
             logger.info("starting %s: %s", self.settings.topology, ", ".join(self.settings.topology.names))
             await self.supervisor.start()
             self._check_defaults()
             watching = asyncio.create_task(self.supervisor.watch())
+            # With no supervisor, nothing would restart a worker. So its failure ends the block, and is raised below.
+            watching.add_done_callback(lambda done: done.cancelled() or caller.cancel())
             yield
-            self.http.should_exit = True
-            await asyncio.wait([serving], timeout=self.settings.request_timeout)
+            await self._drain(serving)
         finally:
             if watching:
                 watching.cancel()
@@ -76,10 +85,21 @@ class Deployment:
             await self.supervisor.stop()
             self.http.should_exit = True
             await asyncio.wait([serving], timeout=1)  # time enough to send the errors of requests that were cut off
+            if watching and not watching.cancelled():
+                watching.result()
+
+    async def _drain(self, serving: asyncio.Task[None]) -> None:
+        """Close the port and let answers finish. Each has a deadline, so only a stalled client could hold this up."""
+        self.http.should_exit = True
+        admission, deadline = self.pipeline.admission, time.monotonic() + LINGER_SECONDS
+        while not serving.done() and time.monotonic() < deadline:
+            if admission.requests > admission.uploads:
+                deadline = time.monotonic() + LINGER_SECONDS
+            await asyncio.wait([serving], timeout=0.1)
 
     def _check_defaults(self) -> None:
         try:
             check_options(self.settings.mm_processor_kwargs, self.supervisor.info.options)
         except RequestError as error:
             raise UserError(error.message) from None
-        _ = self.front.vocabulary  # parsing it would otherwise delay the first request
+        _ = self.pipeline.vocabulary  # parsing it would otherwise delay the first request

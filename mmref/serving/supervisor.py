@@ -114,8 +114,10 @@ class Supervisor:
         await asyncio.shield(worker.connection.listening)
 
     async def _until_stuck(self, worker: WorkerProcess) -> None:
-        """Raises TimeoutError if the process is frozen, or if it answers but its device does not."""
+        """Raises if the process is frozen, or if it answers but its device has hung or failed."""
         limit = self.settings.stall_timeout
-        while (await worker.report(limit)).stalled_seconds < limit:  # noqa: ASYNC110
+        while (status := await worker.report(limit)).stalled_seconds < limit:
+            if status.failure:
+                raise RequestError(status.failure, 502)
             await asyncio.sleep(REPORT_SECONDS)
         raise TimeoutError

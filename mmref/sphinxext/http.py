@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from mmref.serving.api import openapi
+from mmref.serving.schema import NO_EFFECT
 from mmref.sphinxext.markdown import code, table
 
 Schema = dict[str, Any]
@@ -55,13 +56,19 @@ def _reached(schemas: Schema, names: Iterator[str] | list[str]) -> Iterator[str]
 
 
 def _fields(schema: Schema) -> Iterator[list[str]]:
+    without_effect: dict[str, list[str]] = {}  # by the values that they take
     for name, field in schema["properties"].items():
+        if field.get("description") == NO_EFFECT:
+            without_effect.setdefault(_type(field), []).append(name)
+            continue
         facts = [_type(field)]
         if name in schema.get("required", ()):
             facts.append("required")
         elif field.get("default") not in (None, [], "") and not isinstance(field["default"], dict):
             facts.append(f"default {code(json.dumps(field['default']))}")
         yield [code(name), f"[{'; '.join(facts)}]{{.type}} {field.get('description', '')}"]
+    for values, names in without_effect.items():
+        yield [code(*names), f"[{values}]{{.type}} {NO_EFFECT}"]
 
 
 def _type(schema: Schema) -> str:
@@ -72,8 +79,6 @@ def _type(schema: Schema) -> str:
         return " or ".join(_type(option) for option in options if option.get("type") != "null")
     if "const" in schema or "enum" in schema:
         return code(*map(json.dumps, schema.get("enum") or [schema["const"]]), between=" or ")
-    if schema.get("maxItems") == 0:
-        return "an empty list"
     kind = schema.get("type", "anything")
     if "items" in schema:
         items = _type(schema["items"])

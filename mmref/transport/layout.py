@@ -8,6 +8,7 @@ from torch import Tensor
 from mmref.messages import Layout
 
 ALIGNMENT = 64
+SMALLEST_SLOT = 1 << 16
 STAMP = 16  # bytes at the start that name the offer, because its memory or its path is used again for later ones
 
 
@@ -19,6 +20,11 @@ def lay_out(tensors: dict[str, Tensor]) -> tuple[Layout, int]:
         layout.append((name, str(tensor.dtype).removeprefix("torch."), list(tensor.shape), offset))
         end = offset + tensor.nbytes
     return layout, end
+
+
+def slot_size(size: int) -> int:
+    """Memory that is used again comes in powers of two, so that offers of similar sizes can share it."""
+    return max(SMALLEST_SLOT, 1 << (size - 1).bit_length())
 
 
 def bytes_of(tensor: Tensor) -> memoryview:

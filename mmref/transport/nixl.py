@@ -16,9 +16,8 @@ from torch import Tensor
 
 from mmref.errors import RequestError, UserError
 from mmref.messages import Handle
-from mmref.transport.layout import STAMP, bytes_of, lay_out, views
+from mmref.transport.layout import STAMP, bytes_of, lay_out, slot_size, views
 
-SMALLEST_SLOT = 1 << 16
 IDLE_MICROSECONDS = 100_000  # NIXL's progress thread sleeps until there is traffic, or for this long
 SLOWEST_LINK = 1 << 20  # bytes a second: a large read gets this much longer than `patience`
 ERRORS = tuple(
@@ -74,9 +73,9 @@ class Nixl:
 
     def offer(self, tensors: dict[str, Tensor]) -> Handle:
         layout, size = lay_out(tensors)
-        slot_size, stamp = max(SMALLEST_SLOT, 1 << (size - 1).bit_length()), uuid4().bytes
+        room, stamp = slot_size(size), uuid4().bytes
         with self.lock:
-            slot = self.free[slot_size].pop() if self.free[slot_size] else self._register(slot_size)
+            slot = self.free[room].pop() if self.free[room] else self._register(room)
         memory = slot.data.numpy()  # torch would copy on every core, and so wait for those that the model is using
         for (*_, offset), tensor in zip(layout, tensors.values(), strict=True):
             memory[offset : offset + tensor.nbytes] = bytes_of(tensor)

@@ -17,7 +17,7 @@ from mmref.kernels.vision_attention import vision_backend
 from mmref.messages import ModelInfo
 from mmref.models.checkpoint import Checkpoint
 from mmref.models.compute import Compute
-from mmref.models.device import claim_cores, kv_capacity, place_workers
+from mmref.models.device import claim_cores, ipc_budget, kv_capacity, place_workers
 from mmref.models.dtype import resolve_dtype
 from mmref.models.loading import load_model, unmap_checkpoint, weight_bytes
 from mmref.models.preprocess import Preprocessor
@@ -42,7 +42,7 @@ def build_worker(settings: Settings, index: int, alone: bool = False) -> Worker:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if settings.threads:
-        claim_cores(settings.threads, index)
+        claim_cores(settings.threads)
     checkpoint = Checkpoint(Path(settings.model))
     family, config = checkpoint.family, checkpoint.text_config
     dtype = resolve_dtype(checkpoint.config, device, settings.dtype)
@@ -83,6 +83,6 @@ def build_worker(settings: Settings, index: int, alone: bool = False) -> Worker:
         weight_bytes=sizes,
     )
     prompter = Prompter(checkpoint, model) if "P" in stages else None
-    transports = Transports(CudaIpc(device) if settings.cuda_ipc else None)
+    transports = Transports(CudaIpc(device, ipc_budget(device, devices.count(device))) if settings.cuda_ipc else None)
     name, lease = pattern.names[index], settings.request_timeout
     return Worker(name, info, lease, compute, preprocessor, encoder, prompter, engine, transports)

@@ -7,6 +7,7 @@ from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 from torch import Tensor
 
@@ -18,7 +19,7 @@ from mmref.errors import RequestError
 from mmref.models.compute import Compute
 from mmref.models.embedding import load_embedding
 from mmref.models.preprocess import Preprocessor
-from mmref.models.prompt import Prompter, check_length, texts_of
+from mmref.models.prompt import Prompter, check_length
 from mmref.transport import Transports
 
 Replies = AsyncGenerator[m.Reply]
@@ -58,16 +59,17 @@ class Worker:
             transfers_open=self.transports.open,
             encoder_cache_bytes=self.encoder.cache.nbytes if self.encoder else 0,
             stalled_seconds=self.compute.stalled_seconds,
+            failure=self.compute.failure,
             counters=dict(counters),
         )
 
     async def _render(self, call: m.Render, prompter: Prompter) -> Replies:
-        def render() -> m.PromptText:
-            prompt = prompter.adopt(call.tokenised, call.messages) if call.tokenised else prompter.render(call.messages)
-            without_pads = [prompter.pad_pattern.sub("", text) for text in texts_of(prompt)]
-            tokens = len(prompter.tokenize(prompt, without_pads, call.context_length))
+        def render() -> str:
+            prompt = prompter.render(msgspec.json.decode(call.messages))
+            text = prompter.pad_pattern.sub("", prompt)
+            tokens = len(prompter.tokenize(text, call.context_length))
             rows = sum(self.preprocessor.count_rows(*picture) for picture in call.pictures)
-            check_length(tokens + rows, call.context_length, exact=without_pads == texts_of(prompt))
+            check_length(tokens + rows, call.context_length, exact=text == prompt)
             return prompt
 
         yield m.Rendered(await asyncio.to_thread(render))

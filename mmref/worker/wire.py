@@ -77,12 +77,12 @@ class Connection:
 
     async def call(self, call: m.Call) -> AsyncGenerator[m.Reply]:
         number = next(self._numbers)
+        _send(self._writer, number, call)  # a call that cannot be encoded fails here, and is never hung up
+        del call
         replies = self._calls[number] = asyncio.Queue()
         try:
             if self._lost:
                 replies.put_nowait(self._lost)
-            _send(self._writer, number, call)
-            del call
             while (reply := await replies.get()) is not None:
                 if isinstance(reply, Failed):
                     raise reply.error()

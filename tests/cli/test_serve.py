@@ -4,6 +4,9 @@ import sys
 
 import pytest
 
+from mmref.models.download import find_checkpoint
+from tests.support.server import SMOLVLM, Server
+
 
 def mmref(*arguments, env=None):
     return subprocess.run(
@@ -44,6 +47,18 @@ def test_a_worker_that_cannot_start_ends_the_server_with_its_reason(tiny):
     assert (result.returncode, "Traceback" in result.stderr) == (2, False)
     assert "unless you pass --enable-multimodal" in result.stderr
     assert result.stderr.splitlines()[-1].startswith("mmref: --device cuda:99 is not available")
+
+
+@pytest.mark.slow
+def test_the_server_starts_with_every_file_system_read_only():
+    """As in a hardened container. The kernels are then compiled afresh, which takes a while."""
+    lock = 'for each in $(findmnt -rno TARGET -t ext4,xfs,btrfs,overlay); do mount -o remount,bind,ro "$each"; done'
+    inside = ["unshare", "--map-root-user", "--mount", "sh", "-ec", f'{lock}; [ ! -w "$HOME" ]; exec "$@"', "sh"]
+    find_checkpoint(SMOLVLM)
+    serve = [sys.executable, "-m", "mmref", "serve", SMOLVLM, "--enable-multimodal", "--dtype", "float32"]
+    with Server([*inside, *serve, "--port", "{port}"]) as server:
+        assert server.tokens(["Hello"])
+        assert "not using" not in server.log
 
 
 def test_the_front_imports_no_torch():

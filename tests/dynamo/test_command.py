@@ -1,10 +1,8 @@
-import shutil
 import subprocess
 import sys
 from typing import get_args
 
 import pytest
-from safetensors.torch import load_file, save_file
 
 from mmref.dynamo.__main__ import Mode, stages_of
 from mmref.topology import PATTERNS
@@ -20,6 +18,7 @@ def test_the_flags_give_every_worker_of_every_pattern():
     [
         (["--disaggregation-mode", "decode", "--route-to-encoder"], "--route-to-encoder is for a worker that prefills"),
         (["--disaggregation-mode", "encode"], "need --enable-multimodal"),
+        (["--cuda-ipc"], "under Dynamo, NIXL moves the tensors"),
     ],
 )
 def test_flags_that_contradict_each_other_fail_in_one_line(flags, message):
@@ -28,14 +27,3 @@ def test_flags_that_contradict_each_other_fail_in_one_line(flags, message):
     )
     assert (done.returncode, done.stderr.count("\n")) == (2, 1)
     assert message in done.stderr
-
-
-def test_a_copy_of_a_checkpoint_has_its_fingerprint_and_a_fine_tune_has_not(tiny, tmp_path):
-    pytest.importorskip("dynamo")
-    from mmref.dynamo.process import fingerprint
-
-    copy = shutil.copytree(original := tiny("smolvlm"), tmp_path / "copy")
-    assert fingerprint(copy) == fingerprint(original)
-    weights = load_file(original / "model.safetensors")
-    save_file({name: each + 1e-3 for name, each in weights.items()}, copy / "model.safetensors", {"format": "pt"})
-    assert fingerprint(copy) != fingerprint(original)

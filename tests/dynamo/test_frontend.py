@@ -14,7 +14,6 @@ from tests.support.server import SMOLVLM, at_once
 
 TALK = [blotches(1), "What is this?"]
 ONE_TILE = {"do_image_splitting": False}
-FRONTENDS_FAULTS = {"audio"}  # it drops `input_audio` parts, so no worker gets to refuse them
 
 
 def launch(host, name, model, *flags):
@@ -74,6 +73,26 @@ def test_a_typed_placeholder_stays_text(client, oracle):
     assert pad not in client.ask(["Is <image> a tag?"])["prompt_token_ids"]
 
 
+def test_a_typed_control_token_stays_text(client, oracle):
+    end = oracle("smolvlm").processor.tokenizer.eos_token_id
+    assert client.ask(["Is <end> a tag?"])["prompt_token_ids"].count(end) == 1  # the template's own
+
+
+def test_logit_bias_and_stop_ids_take_effect(client):
+    assert client.ask(TALK, logit_bias={"77": 100})["choices"][0]["token_ids"] == [77] * 8
+    (choice,) = client.ask(TALK, logit_bias={"77": 100}, stop=[77])["choices"]
+    assert (choice["token_ids"], choice["finish_reason"]) == ([77], "stop")
+
+
+def test_a_stream_is_the_whole_answer_in_pieces(client):
+    whole = client.ask(TALK)
+    *events, last = client.events(TALK, stream_options={"include_usage": True})
+    assert (
+        "".join(each["choices"][0]["delta"]["content"] for each in events) == whole["choices"][0]["message"]["content"]
+    )
+    assert last["usage"]["total_tokens"] == whole["usage"]["total_tokens"]
+
+
 def test_the_encoders_error_reaches_the_user(client):
     # The header is whole, so only the worker that decodes the pixels can find the fault.
     message = client.refusal(["Look:", saved(blotches(1))[:200]])
@@ -82,12 +101,12 @@ def test_the_encoders_error_reaches_the_user(client):
 
 
 def test_what_cannot_be_served_is_refused_by_name(client):
-    assert "guided_decoding" in client.refusal(TALK, response_format={"type": "json_object"})
+    assert "response_format" in client.refusal(TALK, response_format={"type": "json_object"})
     assert "mm_processor_kwargs.min_pixels" in client.refusal(TALK, mm_processor_kwargs={"min_pixels": 4096})
     assert "the context holds 2,048" in client.refusal([blotches(1)] * 40)
     assert "--allowed-local-media-path" in client.refusal([image_part("file:///missing.png")])
-    response = client.http.post("/v1/completions", json={"model": client.model, "prompt": [5, 99999]})
-    assert response.status_code == 400
+    assert "min_tokens" in client.refusal(TALK, min_tokens=5)
+    assert "but no audio" in client.refusal([{"type": "input_audio", "input_audio": {"data": "AAAA", "format": "wav"}}])
 
 
 @pytest.mark.slow
@@ -106,13 +125,13 @@ def test_smolvlm_answers_as_in_transformers(pattern, smolvlm):
 @pytest.mark.slow
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize("pattern", PATTERNS, ids=str)
-def test_verify_finds_no_fault_but_the_frontends(pattern, tmp_path):
+def test_verify_finds_no_fault(pattern, tmp_path):
     with Host() as host:
         launch(host, pattern.file_name, find_checkpoint(SMOLVLM), "--mm-processor-kwargs", json.dumps(ONE_TILE))
         verify = [sys.executable, "-m", "mmref", "verify", "http://127.0.0.1:8000", "--seed", "1"]
         host.start(*verify, "--save", tmp_path / "report", "--failures", tmp_path).process.wait()
     probes = json.loads((tmp_path / "report").read_text())["probes"]
-    assert {probe["name"] for probe in probes if probe["status"] == "fail"} == FRONTENDS_FAULTS, probes
+    assert {probe["name"] for probe in probes if probe["status"] == "fail"} == set(), probes
 
 
 @pytest.fixture(scope="module")

@@ -31,6 +31,13 @@ def several_threads():
     torch.set_num_threads(before)
 
 
+def fused(model, pages):
+    from mmref.engine.fused import FusedRunner
+    from mmref.kernels.cpu.stack import DECODERS, covered_parts
+
+    return FusedRunner(model, pages, covered_parts(model.model.layers, model.config, DECODERS))
+
+
 def randomise(model):
     """Weights that bfloat16 holds exactly, so that every dtype runs the same model."""
     for weight in model.requires_grad_(False).parameters():
@@ -80,8 +87,6 @@ def run(runner, prompts, chunk):
     st.sampled_from([33, 300]),
 )
 def test_a_decoder(dtype, model_type, attention, lengths, chunk):
-    from mmref.engine.fused import FusedRunner
-
     torch.manual_seed(0)
     sizes = dict(zip(("num_attention_heads", "num_key_value_heads", "head_dim"), attention, strict=True))
     hidden = {9: 576, 7: 448}.get(attention[0], 128)
@@ -91,7 +96,7 @@ def test_a_decoder(dtype, model_type, attention, lengths, chunk):
     model = randomise(tf.AutoModelForCausalLM.from_config(config))
     prompts = [torch.randint(200, (length,)).tolist() for length in lengths]
     runners = (
-        FusedRunner(narrowed(model, dtype), 140),
+        fused(narrowed(model, dtype), 140),
         PagedRunner(narrowed(model, dtype), 140),
         PagedRunner(model, 140),
     )
@@ -145,6 +150,23 @@ def test_a_tower_with_rope_and_pictures_of_several_sizes(dtype, model_type, size
     assert_no_worse(*(each(pixels.to(each.dtype), grid).last_hidden_state for each in (fast, stock, exact)))
 
 
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_a_fault_in_a_towers_last_layer_is_found(dtype, monkeypatch):
+    from mmref.models import fused_tower
+
+    class Faulty(fused_tower.Stack):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            self.weights.out.bias[-1] = 0
+
+    torch.manual_seed(0)
+    config = tf.SiglipVisionConfig(hidden_size=192, intermediate_size=200, num_hidden_layers=3, num_attention_heads=3)
+    monkeypatch.setattr(fused_tower, "Stack", Faulty)
+    assert not fused_tower.fuse_layers(
+        narrowed(randomise(tf.AutoModel.from_config(config)).encoder, dtype).layers, config
+    )
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_the_page_layouts_convert_both_ways(dtype):
     kv = torch.randn(2, 2, 3, 4, 16, 32).to(dtype)
@@ -154,15 +176,13 @@ def test_the_page_layouts_convert_both_ways(dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_kv_passes_between_a_fused_and_a_plain_runner(dtype):
-    from mmref.engine.fused import FusedRunner
-
     config = tf.LlamaConfig(
         vocab_size=64, hidden_size=64, intermediate_size=64, num_hidden_layers=1, num_attention_heads=2
     )
     model = narrowed(randomise(tf.LlamaForCausalLM(config)), dtype)
     request = Request(list(range(22)), 22, sampling=Sampling(), position_offsets=[0])
     prompt, last = Chunk(request, 0, 21, [1, 0]), Chunk(request, 21, 22, [1, 0])
-    for kinds in [(FusedRunner, PagedRunner), (PagedRunner, FusedRunner)]:
+    for kinds in [(fused, PagedRunner), (PagedRunner, fused)]:
         prefill, decode = (kind(model, 2) for kind in kinds)
         prefill.pool.fill_(torch.nan)
         prefill.forward([prompt])

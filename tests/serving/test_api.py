@@ -136,7 +136,7 @@ def test_one_damaged_file_takes_no_other_request_down(server, oracle):
     ("fields", "param"),
     [
         ({"tools": [{"type": "function"}]}, "tools"),
-        ({"response_format": {"type": "json_object"}}, "response_format.type"),
+        ({"response_format": {"type": "json_object"}}, "response_format"),
         ({"best_of": 2}, "best_of"),
         ({"reasoning_effort": "low"}, "reasoning_effort"),
         ({"temperature": -1}, "temperature"),
@@ -175,7 +175,7 @@ def test_errors_reach_the_client_as_its_own_exceptions(server):
         create(server, model="other")
     with pytest.raises(openai.BadRequestError, match="not a picture"):
         create(server, messages=turns([b"text"]), stream=True)
-    assert server.http.get("/v1/nothing").json()["error"]["code"] == 404
+    assert server.http.get("/v1/nothing").json()["error"]["code"] == "404"
     assert "Invalid JSON" in server.http.post("/v1/chat/completions", content=b"{").json()["error"]["message"]
 
 

@@ -82,8 +82,11 @@ def test_json_values_and_depth(server):
     def body(value):
         return '{"max_tokens":1,"messages":[{"role":"user","content":"Hi","tool_calls":[{"a":%s}]}]}' % value  # noqa: UP031
 
-    assert post(server, body([0] * (LIMITS.json_values - 8))).status_code == 200
-    assert post(server, body([0] * (LIMITS.json_values - 7))).status_code == 413
+    assert post(server, body([0] * (LIMITS.parsed_values - 9))).status_code == 200
+    assert "65,536 JSON values" in post(server, body([0] * (LIMITS.parsed_values - 8))).text
+    assert post(server, body(f'"{"," * (LIMITS.json_values - 8)}"')).status_code == 200
+    assert "commas and brackets" in post(server, body(f'"{"," * (LIMITS.json_values - 7)}"')).text
+    assert "JSON values" in server.refusal(["Hi"], messages=[{"role": "user", "content": "a"}] * 300_000, status=413)
     assert post(server, body("[" * 196 + "]" * 196)).status_code == 200
     assert "recursion limit" in post(server, body("[" * 197 + "]" * 197)).text
 

@@ -40,6 +40,10 @@ class ThreadedServer(Client):
     def worker(self, stage):
         return next(each.worker for each in self.deployment.supervisor.workers if stage in each.stages)
 
+    @property
+    def stopped(self):
+        return not self._thread.is_alive()
+
     async def _run(self):
         try:
             async with self.deployment.running():

@@ -3,6 +3,7 @@
 import hashlib
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +19,19 @@ def kernel(function: Callable[..., Any]) -> Any:
 
 
 def entry(function: Callable[..., Any]) -> Any:
-    """For a function that Python calls. Numba notices edits only to its own file, so all of them name the folder."""
+    """For a function that Python calls."""
+    return numba.njit(function, nogil=True, cache=_prepare_cache(), **OPTIONS)
+
+
+def _prepare_cache() -> bool:
+    """Point Numba at a folder for compiled code. If none can be written, the kernels are compiled at every launch."""
+    # Numba recompiles a function only when that function's own file changes, but ours call into other files. So the
+    # folder's name holds a hash of all of them.
     sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-    home = os.environ.get("NUMBA_CACHE_DIR") or Path(
-        os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "mmref"
-    )
-    numba.config.CACHE_DIR = str(Path(home, f"kernels-{hashlib.sha256(sources).hexdigest()[:16]}"))
-    return numba.njit(function, nogil=True, cache=True, **OPTIONS)
+    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111 (Path's may raise)
+    home = os.environ.get("NUMBA_CACHE_DIR") or Path(caches, "mmref")
+    folder = Path(home, f"kernels-{hashlib.sha256(sources).hexdigest()[:16]}")
+    numba.config.CACHE_DIR = str(folder)
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    return os.access(folder, os.W_OK)
