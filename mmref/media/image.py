@@ -33,6 +33,7 @@ UNREADABLE = (OSError, ValueError, SyntaxError, EOFError, RuntimeError, TypeErro
 PNG_METADATA_BYTES = 16 * MIB  # for all of a file's profiles and text, once inflated
 # The type of each chunk that holds such metadata, and the fields before its compressed data if it has any.
 PNG_METADATA = re.compile(rb"(?s)(?:iCCP|zTXt)[^\0]*\0.|iTXt[^\0]*\0[^\0].[^\0]*\0[^\0]*\0|(iTXt|tEXt)")
+AVIF_EXIF = re.compile(rb"(?s)(infe\x02.{7})Exif")  # the entry that gives an item its type
 JPEG_END = b"\xff\xd9"
 # Arbitrary scan data, then more of it after each restart marker.
 JPEG_FILLER = b"".join(bytes(range(254, 0, -1)) + bytes([0xFF, 0xD0 + restart]) for restart in range(8))
@@ -45,7 +46,7 @@ PngImagePlugin.MAX_TEXT_CHUNK = PNG_METADATA_BYTES
 @contextmanager
 def _open(data: bytes) -> Iterator[Image.Image]:
     try:
-        with Image.open(io.BytesIO(_bound_png_metadata(data)), formats=FORMATS) as image:
+        with Image.open(io.BytesIO(_bound_png_metadata(_hide_avif_exif(data))), formats=FORMATS) as image:
             if image.width * image.height > LIMITS.image_pixels:
                 size = f"{image.width}x{image.height}"
                 raise RequestError(f"the picture is {size}, and the limit is {LIMITS.image_pixels:,} pixels", 413)
@@ -119,6 +120,11 @@ def _with_end_marker(data: bytes) -> Image.Image | None:
         return None
     plain, filled = (Image.open(io.BytesIO(data + end), formats=["JPEG"]) for end in (JPEG_END, JPEG_FILLER + JPEG_END))
     return plain if plain.tobytes() == filled.tobytes() else None
+
+
+def _hide_avif_exif(data: bytes) -> bytes:
+    """libavif refuses an image whose EXIF is unreadable. An AVIF keeps its orientation elsewhere, so none is needed."""
+    return AVIF_EXIF.sub(rb"\1skip", data, count=1) if data.startswith((b"ftypavif", b"ftypavis"), 4) else data
 
 
 def _bound_png_metadata(data: bytes) -> bytes:

@@ -213,3 +213,12 @@ def test_public_pictures():
     ]
     assert pictures
     assert all(load_image(data := path.read_bytes()).size == image_size(data) for path in pictures)
+
+
+def test_an_avif_with_unreadable_exif_is_still_upright():
+    exif = Image.Exif()
+    exif[0x0112], exif[0x010F] = 6, "a camera"
+    data = saved(CLEAN.transpose(Turn.ROTATE_90), "AVIF", exif=exif)
+    spoilt = re.sub(rb"MM\0\*|II\*\0", b"abcd", data)
+    assert spoilt != data
+    assert difference(data) == difference(spoilt) < 8

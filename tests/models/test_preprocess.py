@@ -76,8 +76,9 @@ def prepared(checkpoint, modality, data, **options):
     return Preprocessor(checkpoint, torch.bfloat16)(media_item(modality, data, options_for(modality, options), ""))
 
 
+@pytest.mark.parametrize("size", [(1920, 1080), pytest.param((3840, 2160), marks=pytest.mark.slow)], ids=str)
 @pytest.mark.parametrize("model_type", VIDEO_FAMILIES)
-def test_a_minute_of_1080p_fits_the_context_by_default(model_type, tiny):
+def test_a_minute_of_video_fits_the_context_by_default(model_type, size, tiny):
     checkpoint = Checkpoint(tiny(model_type))
     videos = checkpoint.processor.video_processor
     if checkpoint.family.grids:  # the publishers' bounds, which are far above the tiny checkpoint's
@@ -88,7 +89,7 @@ def test_a_minute_of_1080p_fits_the_context_by_default(model_type, tiny):
     else:  # as in the 7B model, 32 frames are an eighth more than the context
         checkpoint.text_config.max_position_embeddings = 256
     context = checkpoint.text_config.max_position_embeddings
-    tokens = len(checkpoint.tokenizer.encode(prepared(checkpoint, "video", minute((1920, 1080))).expansion))
+    tokens = len(checkpoint.tokenizer.encode(prepared(checkpoint, "video", minute(size)).expansion))
     assert context / 2 < tokens < context - 32
 
 
