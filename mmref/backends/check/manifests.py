@@ -5,7 +5,7 @@ from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Any
+from typing import Any, cast
 
 import yaml
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
@@ -52,9 +52,10 @@ def in_yaml(source: Text, budget: Budget) -> Iterator[list[Process]]:
 
 def _aliased(events: list[Any]) -> list[slice]:
     """The anchored scalars and lists that also stand outside a command. A mapping is read wherever it is merged."""
-    spans: dict[str, slice] = {}
+    spans: dict[str | None, slice] = {}
     stray: set[str] = set()  # anchors that are defined outside a command
-    opened, found = [], {}
+    opened: list[tuple[Any, str]] = []
+    found = {}
     for before, event in pairwise(events):
         key = getattr(before, "value", "")
         if isinstance(event, yaml.AliasEvent):
@@ -66,7 +67,7 @@ def _aliased(events: list[Any]) -> list[slice]:
         if isinstance(event, yaml.ScalarEvent | yaml.CollectionEndEvent):
             first, key = opened.pop()
             if first.anchor and not isinstance(first, yaml.MappingStartEvent):
-                spans[first.anchor] = slice(first.start_mark.index, event.end_mark.index)
+                spans[first.anchor] = slice(first.start_mark.index, cast(yaml.Mark, event.end_mark).index)
                 if key not in COMMAND_KEYS and not key.startswith("x-"):  # Compose ignores `x-` keys
                     stray.add(first.anchor)
     return list(found.values())
