@@ -3,8 +3,11 @@
 import importlib
 import pkgutil
 import sys
+from collections import Counter
+from typing import Any
 
 import typer
+from typer.core import TyperCommand, TyperOption
 
 from mmref.errors import UserError
 
@@ -16,9 +19,21 @@ def mmref() -> None:
     """Serve multimodal models with encode, prefill and decode together or apart."""
 
 
+class NoRepeats(TyperCommand):
+    """Refuses a second value for an option that takes one, where the parser would keep only the last."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        for option, times in Counter(self.make_parser(ctx).parse_args(list(args))[2]).items():
+            if times > 1 and isinstance(option, TyperOption) and not (option.multiple or option.is_flag):
+                raise UserError(f"{option.opts[0]} is given more than once, and takes one value")
+        return super().parse_args(ctx, args)
+
+
 for module in pkgutil.iter_modules(__path__):
     if not module.name.startswith("_"):
-        app.command()(getattr(importlib.import_module(f"{__name__}.{module.name}"), module.name))
+        # A launch script passes its own arguments on to `serve`, where they override the script's.
+        kind = TyperCommand if module.name == "serve" else NoRepeats
+        app.command(cls=kind)(getattr(importlib.import_module(f"{__name__}.{module.name}"), module.name))
 
 
 def main() -> None:

@@ -48,6 +48,8 @@ def traffic(name: str, image_size: str | None, video_size: str | None, trace: Pa
     fixed = ("images", "prompt_tokens", "text_share", "reuse")
     if trace and (given := [key for key in fixed if more[key] is not None]):
         raise UserError(f"--{given[0].replace('_', '-')} does not apply to a trace, which has its own requests")
+    if video_size and "," in video_size:
+        raise UserError("--video-size takes one size")
     return workload(
         name,
         image_sizes=None if image_size is None else parse_sizes(image_size),

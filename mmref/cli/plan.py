@@ -12,7 +12,10 @@ from mmref.files import write_whole
 
 def plan(
     model: Annotated[str, Argument(help="A model's name on huggingface.co, or a folder. No weights are read.")],
-    gpus: Annotated[str, Option(metavar="NxKIND", help="Such as 8xH100: L4, L40S, A100, H100, H200, B200 or GB200.")],
+    gpus: Annotated[
+        list[str],
+        Option(metavar="NxKIND", help="Such as 8xH100: L4, L40S, A100, H100, H200, B200 or GB200. Repeats add up."),
+    ],
     backend: Annotated[
         Literal["vllm", "sglang", "trtllm", "mmref"] | None,
         Option(case_sensitive=False, help="Whose habits to simulate. Default: vllm, or mmref on CPUs."),
@@ -55,7 +58,7 @@ def plan(
     media = {"images": images, "video_seconds": video_seconds, "audio_seconds": audio_seconds, "reuse": reuse}
     text = {"prompt_tokens": prompt_tokens, "output_tokens": output_tokens, "text_share": text_share}
     traffic = t.traffic(workload, image_size, video_size, trace, **media, **text)
-    cluster, options = Cluster.parse(gpus), processor_options(mm_processor_kwargs)
+    cluster, options = Cluster.parse(*gpus), processor_options(mm_processor_kwargs)
     measured = read_report(calibration) if calibration else None
     if measured and not options:
         options = processor_options(
@@ -67,7 +70,7 @@ def plan(
         traffic,
         t.targets(first_token_ms, per_token_ms, Targets()),
         backend or ("mmref" if cluster.gpu.name == "CPU" else "vllm"),
-        read_trace(trace, traffic.output_tokens) if trace else None,
+        read_trace(trace, traffic.output_tokens, count_all=True) if trace else None,
         measured,
         options,
         seed,

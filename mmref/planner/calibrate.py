@@ -91,7 +91,7 @@ def _predicted(costs: Costs, engine: Engine, tp: int, sample: Sample) -> tuple[f
     job: Job = apart.job(tuple(apart.item(i)[1] for i in sample.items), sample.prompt_tokens, sample.cached_tokens, 1)
     step, (whole, rest) = StepTime(costs, tp), divmod(job.new_tokens, engine.chunk)
     prefill = whole * step(engine.chunk, 0, 0, 0) + bool(rest) * step(rest, 0, 0, 0) + job.attention / tp
-    return sum(e.preprocess for e in job.encodes), sum(e.kernels for e in job.encodes) / tp, prefill
+    return sum(e.preprocess for e in job.encodes), sum(e.kernels for e in job.encodes), prefill
 
 
 def _stage_times(costs: Costs, engine: Engine, tp: int, sample: Sample) -> list[float]:

@@ -16,21 +16,26 @@ from mmref.errors import RequestError, UserError
 from mmref.models.checkpoint import Checkpoint
 from mmref.models.download import FILES, find_checkpoint
 from mmref.models.loading import part_of
-from mmref.models.preprocess import MIN_AUDIO_SECONDS, Preprocessor
+from mmref.models.preprocess import DEFAULT_FPS, MIN_AUDIO_SECONDS, Preprocessor, max_frames
 from mmref.planner.media import Grid, Model, Patches, Sampling
 from mmref.planner.shape import Experts, Shape, Tower
+
+TOKENIZER = ("tokenizer.json", "tokenizer_config.json")
 
 
 def read_model(name: str, options: dict[str, Any]) -> Model:
     folder = find_checkpoint(name if Path(name).expanduser().is_dir() else _download_settings(name))
     try:
         checkpoint = Checkpoint(folder)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, AttributeError, KeyError, TypeError) as error:
+        # Without these files transformers makes an empty tokenizer, over which each processor fails in its own way.
+        if not all((folder / file).exists() for file in TOKENIZER):
+            raise UserError(f"{name} lacks its tokenizer: it needs {' and '.join(TOKENIZER)}") from None
         raise UserError(f"cannot read the processor of {name}: {' '.join(str(error).split())[:200]}") from None
     quantisation = json.loads((folder / "config.json").read_bytes()).get("quantization_config")
     shape = replace(shape_of(checkpoint.config), fp8_block=_fp8_block(quantisation))
     if checkpoint.family.grids:
-        return Model(name, shape, _grid(checkpoint).with_options(options).count)
+        return Model(name, shape, partial(_grid(checkpoint).count, options, shape.context))
     count = _sound if "audio" in checkpoint.family.modalities else partial(_tiles, options=options)
     return Model(name, shape, cache(partial(count, checkpoint)))
 
@@ -114,9 +119,7 @@ def _tower(model: Any, parameters: int) -> Tower:
 
 
 def _sampling(checkpoint: Checkpoint) -> Sampling:
-    videos, default = checkpoint.processor.video_processor, Sampling()
-    fps, frames = getattr(videos, "fps", None), getattr(videos, "num_frames", None)
-    return Sampling(fps or default.fps, frames or default.max_frames)
+    return Sampling(getattr(checkpoint.processor.video_processor, "fps", None) or DEFAULT_FPS, max_frames(checkpoint))
 
 
 def _grid(checkpoint: Checkpoint) -> Grid:
@@ -127,19 +130,19 @@ def _grid(checkpoint: Checkpoint) -> Grid:
         videos.temporal_patch_size,
         (images.size.shortest_edge, images.size.longest_edge),
         (videos.size.shortest_edge, videos.size.longest_edge),
-        checkpoint.config.model_type.startswith("qwen3"),
+        checkpoint.family.bounds_whole_video,
         _sampling(checkpoint),
     )
 
 
-def _tiles(checkpoint: Checkpoint, item: Item, options: dict[str, Any]) -> Patches:
+def _tiles(checkpoint: Checkpoint, item: Item, backend: str, options: dict[str, Any]) -> Patches:
     assert item.size
     vision, processor = checkpoint.config.vision_config, checkpoint.processor
     patches, frames = (vision.image_size // vision.patch_size) ** 2, 1
     fixed = getattr(processor, "image_seq_len", None) or getattr(processor, "image_seq_length", None)
     per_tile = fixed or round(patches * getattr(vision, "pixel_shuffle_ratio", 1) ** 2)
     if item.kind == "video":
-        tiles = frames = _sampling(checkpoint).with_options(options).frames(item.seconds)
+        tiles = frames = _sampling(checkpoint).with_options(options).frames(item.seconds, backend)
         tokens = frames * (fixed or patches // checkpoint.config.spatial_pool_stride**2)
     else:
         try:
@@ -150,7 +153,7 @@ def _tiles(checkpoint: Checkpoint, item: Item, options: dict[str, Any]) -> Patch
     return Patches(tokens, tiles, patches, frames * math.prod(item.size) + tiles * vision.image_size**2)
 
 
-def _sound(checkpoint: Checkpoint, item: Item) -> Patches:
+def _sound(checkpoint: Checkpoint, item: Item, _backend: str) -> Patches:
     """The tower always runs on a whole padded clip. Its convolution and its pooling each halve the time axis."""
     extractor = checkpoint.processor.feature_extractor
     if item.seconds > extractor.chunk_length:

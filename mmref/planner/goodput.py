@@ -2,7 +2,9 @@
 
 import math
 from dataclasses import dataclass, field
-from statistics import fmean
+from itertools import accumulate
+from random import Random
+from statistics import fmean, median
 
 from msgspec import Struct
 
@@ -15,6 +17,9 @@ ATTAINMENT = 0.99
 FEWEST_REQUESTS, MOST_REQUESTS = 200, 3000
 LIFETIMES = 4  # a simulation lasts about this many times as long as one request
 PRECISION = 1.04
+MOST_UNEVEN = 30  # which bounds the time that a plan takes
+SHUFFLES = 200
+HEAVY = 3  # times the work of a mean request
 
 
 class Result(Struct, frozen=True):
@@ -55,6 +60,33 @@ class Judge:
         self.tokens, self.attention, self.output, self.read, self.held = (
             fmean(getattr(job, name) for job in self.jobs) for name in names
         )
+        step = StepTime(self.costs, 1)
+
+        def work(job: Job) -> float:
+            encoding = sum(each.preprocess + each.kernels for each in job.encodes)
+            decoding = job.output_tokens * (step.per_token + job.read_bytes * step.per_kv_byte)
+            return encoding + job.new_tokens * step.per_token + job.attention + decoding
+
+        self.by_work, works = sorted(self.jobs, key=work), list(map(work, self.jobs))
+        # Where a few requests bring most of the work, it takes this many times more of them to show the tails.
+        self.unevenness = min(fmean(each**2 for each in works) / fmean(works) ** 2, MOST_UNEVEN)
+        least = HEAVY * fmean(works)
+        self.heavy_share = fmean(each > least for each in works)
+
+    def sample(self, number: int) -> list[Job]:
+        """Requests in a random order that is also a typical one.
+
+        A plain draw has too many or too few of the rare heavy ones, and of those that come close together, and both
+        decide the tails. So requests are taken at even quantiles of their work, and so are the gaps between heavy ones.
+        """
+        jobs = [self.by_work[(2 * index + 1) * len(self.jobs) // (2 * number)] for index in range(number)]
+        random, heavy = Random(self.seed), round(self.heavy_share * number)
+        ends = list(accumulate(_typical_gaps(heavy, random)))
+        places = [(index + 0.5) / (number - heavy) for index in range(number - heavy)]
+        # The first heavy request starts the run, so that all of its effect on later ones is seen.
+        places += [start / ends[-1] for start in [0.0, *ends][:-1]]
+        jobs = random.sample(jobs[: number - heavy], number - heavy) + random.sample(jobs[number - heavy :], heavy)
+        return [jobs[index] for index in sorted(range(number), key=places.__getitem__)]
 
     def ceiling(self, layout: Layout) -> float:
         """The rate that the layout could keep up if requests were alike and evenly spaced."""
@@ -72,7 +104,8 @@ class Judge:
         """The fullest batch whose steps meet the target, where each step also does its share of the earlier stages."""
         step, prefills, encodes = StepTime(self.costs, pool.parallel.tp), "P" in pool.stages, "E" in pool.stages
         preprocess = prefills * self.fixed.preprocess + encodes * self.movable.preprocess
-        kernels = (prefills * self.fixed.kernels + (encodes or (shared and prefills)) * self.movable.kernels) / step.tp
+        # Tensor parallelism does not speed up a worker's own tower, but each of its GPUs has its own guest encoder.
+        kernels = prefills * self.fixed.kernels + (encodes + (shared and prefills) / step.tp) * self.movable.kernels
 
         def seconds(requests: float, streams: float) -> float:
             earlier = requests * prefills
@@ -110,8 +143,9 @@ class Judge:
     def tails(self, layout: Layout, rate: float) -> Result:
         part, copies = layout.reduced()
         under_way = min(rate / copies * self.output * self.targets.per_token, self._most_streams(part))
-        number = min(max(FEWEST_REQUESTS, round(LIFETIMES * under_way)), MOST_REQUESTS)
-        outcomes = Simulation(part, self.costs, self.engine).at_rate(self.jobs, number, rate, copies, self.seed)
+        number = round(max(FEWEST_REQUESTS * self.unevenness, min(LIFETIMES * under_way, MOST_REQUESTS)))
+        jobs = self.sample(number)
+        outcomes = Simulation(part, self.costs, self.engine).at_rate(jobs, number, rate, copies, self.seed)
         rank = math.ceil(ATTAINMENT * number) - 1
         first, later = sorted(o.first_token for o in outcomes), sorted(o.per_token for o in outcomes)
         return Result(rate, first[rank], later[rank])
@@ -122,3 +156,18 @@ class Judge:
 
     def _meets(self, result: Result) -> bool:
         return self.targets.met(result.first_token, result.per_token)
+
+
+def _typical_gaps(number: int, random: Random) -> list[float]:
+    """Exponential gaps, in that one of many random orders whose tightest bunches are nearest to the usual."""
+
+    def bunches(gaps: list[float]) -> list[float]:
+        times = [0, *accumulate(gaps)]
+        lengths = (sorted(b - a for a, b in zip(times, times[size:], strict=False)) for size in (2, 3, 4))
+        return [math.log(length) for each in lengths for length in each[:4]]
+
+    quantiles = [-math.log((index + 0.5) / number) for index in range(number)]
+    orders = [random.sample(quantiles, number) for _ in range(SHUFFLES)]
+    found = list(map(bunches, orders))
+    usual = [median(each) for each in zip(*found, strict=True)]
+    return min(zip(orders, found, strict=True), key=lambda pair: math.dist(pair[1], usual))[0]

@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from mmref.backends.catalogue import encoder_refusal
 from mmref.backends.render import Options
 from mmref.backends.render.options import validate
 from mmref.backends.render.placement import place
@@ -44,9 +45,14 @@ def render_options(
     )
 
 
-def hand_over(options: Options, model: Model, modalities: set[str]) -> Handover:
+def hand_over(options: Options, model: Model, modalities: set[str], text_only: bool) -> Handover:
+    """With `text_only`, some requests have no media."""
     media = options.deployment.media
     reasons = [each.support.reason for kind, each in media.items() if kind in modalities]
+    if options.pattern.groups[0].stages == "E":
+        reasons.append(encoder_refusal(options.backend, model.name, model.shape.model_type) or "")
+    if text_only and any((hop.source, hop.target) == ("frontend", "E") for hop in options.deployment.flow):
+        reasons.append("every request enters at the encoder, which refuses this traffic's text-only requests")
     if options.backend == "mmref" and model.shape.fp8_block:
         reasons.append("mmref does not serve quantised checkpoints")
     try:

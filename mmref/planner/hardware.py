@@ -44,12 +44,17 @@ class Cluster:
     gpu: Gpu
 
     @classmethod
-    def parse(cls, text: str) -> Self:
-        found = re.fullmatch(r"\s*(?:([0-9]{1,9})\s*[X×*]?\s*)?([A-Z]\w*?)\s*", text.upper())
-        if not found or found[2] not in GPUS or not 1 <= int(found[1] or 1) <= MOST_GPUS:
+    def parse(cls, *texts: str) -> Self:
+        """Several of one kind add up."""
+        found = [re.fullmatch(r"\s*(?:([0-9]{1,9})\s*[X×*]?\s*)?([A-Z]\w*?)\s*", text.upper()) for text in texts]
+        counts = [int(each[1] or 1) if each and each[2] in GPUS else 0 for each in found]
+        if not all(counts) or sum(counts) > MOST_GPUS:
             kinds = ", ".join(GPUS)
             raise UserError(f"--gpus takes a count up to {MOST_GPUS} and a kind, as in 8xH100. The kinds are {kinds}")
-        return cls(int(found[1] or 1), GPUS[found[2]])
+        name, *others = dict.fromkeys(each[2] for each in found if each)
+        if others:
+            raise UserError(f"a plan is for one kind of GPU, and --gpus names {name} and {others[0]}: plan each alone")
+        return cls(sum(counts), GPUS[name])
 
     @property
     def transfer_speed(self) -> float:

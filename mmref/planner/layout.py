@@ -59,6 +59,8 @@ class Engine:
     interleaves: bool = False  # streams get a step between the tower's layers, and not only after the whole item
     least_loaded: bool = False  # otherwise requests go to the workers in turn
     video_at_prefill: bool = False  # even where there is an encode worker
+    spreads_items: bool = True  # of one request, over the encode workers; otherwise one of them takes all
+    frames_of: str = ""  # the backend that picks the frames, if the traffic has video
 
     @classmethod
     def of(cls, backend: str, gpu: Gpu, video: bool = False) -> Self:
@@ -67,4 +69,4 @@ class Engine:
         # As in vLLM's `EngineArgs.get_batch_defaults`.
         limits = (2048, 256) if gpu.gib < 70 or gpu.name == "A100" else (8192 if gpu.gib < 160 else 16384, 1024)
         at_prefill = video and BACKENDS[backend].deployment("E/PD").media["video"].worker != "E"
-        return cls(*limits, video_at_prefill=at_prefill)
+        return cls(*limits, video_at_prefill=at_prefill, spreads_items=backend == "vllm", frames_of=backend * video)

@@ -1,6 +1,7 @@
 """Counting, ranking and handing over, in one report."""
 
 from dataclasses import dataclass, field
+from dataclasses import replace as change
 from functools import cached_property
 from random import Random
 from statistics import fmean
@@ -79,21 +80,23 @@ class Planner:
     seed: int = 0
     results: dict[tuple[Layout, Engine], Result] = field(default_factory=dict)  # plans for other backends may share it
 
+    def __post_init__(self) -> None:
+        self.model = change(self.model, backend=self.backend)
+
     @cached_property
     def requests(self) -> list[Request]:
-        """Media that a trace only links to gets the workload's size and length."""
+        """Media gets the workload's size and length where a trace only links to it, or its header has none."""
         workload = self.workload
         if not self.trace:
             return workload.requests(FEWEST_REQUESTS, Random(self.seed))
 
         def sized(item: Item) -> Item:
-            if item.size:
-                return item
             if item.kind == "image":
-                return replace(item, size=workload.image_sizes[0])
-            if not (seconds := workload.video_seconds if item.kind == "video" else workload.audio_seconds):
-                raise UserError(f"the trace links to {item.kind}, so give its length with --{item.kind}-seconds")
-            return replace(item, size=workload.video_size, seconds=seconds)
+                return replace(item, size=item.size or workload.image_sizes[item.key % len(workload.image_sizes)])
+            seconds = item.seconds or (workload.video_seconds if item.kind == "video" else workload.audio_seconds)
+            if not seconds:
+                raise UserError(f"the trace has {item.kind} of unknown length, so give it with --{item.kind}-seconds")
+            return replace(item, size=item.size or workload.video_size, seconds=seconds)
 
         return [replace(request, items=tuple(map(sized, request.items))) for request in self.trace]
 
@@ -124,9 +127,7 @@ class Planner:
 
     @cached_property
     def jobs(self) -> list[Job]:
-        """Shuffled, so that the start of a long trace can stand for all of it."""
-        jobs = self.costs.jobs(self.requests)
-        return Random(self.seed).sample(jobs, len(jobs))
+        return self.costs.jobs(self.requests)
 
     @cached_property
     def candidates(self) -> Candidates:
@@ -215,6 +216,7 @@ class Planner:
 
     def _ranked(self, layout: Layout, plain: float) -> Ranked:
         result, kinds = self.result(layout), set(self.first_items)
+        text_only = not all(request.items for request in self.requests)
         return Ranked(
             layout.counts,
             str(layout),
@@ -226,7 +228,7 @@ class Planner:
             result.goodput / plain if plain else None,
             result.first_token,
             result.per_token,
-            {name: hand_over(self.options(name, layout), self.model, kinds) for name in BACKENDS},
+            {name: hand_over(self.options(name, layout), self.model, kinds, text_only) for name in BACKENDS},
         )
 
 

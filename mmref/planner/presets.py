@@ -1,7 +1,7 @@
 """Finding a model. Common ones are presets, which need neither torch nor the network."""
 
 import re
-from functools import cache
+from functools import cache, partial
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -36,7 +36,7 @@ def find_model(name: str, options: dict[str, Any] | None = None, itemsize: int =
         fp8, preset = name.lower().endswith("-fp8"), presets()[known]
         full_name = (known.replace("Instruct", "Thinking") if "thinking" in name.lower() else known) + "-FP8" * fp8
         shape = replace(preset.shape, fp8_block=QWEN_FP8_BLOCK * fp8)
-        model = Model(full_name, shape, preset.grid.with_options(options).count)
+        model = Model(full_name, shape, partial(preset.grid.count, options, shape.context))
     else:
         from mmref.planner.checkpoint import read_model
 

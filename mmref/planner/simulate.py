@@ -83,11 +83,17 @@ class Simulation:
             self.ended = env.now
 
     def _encode(self, job: Job, prefill: Worker) -> Generator[simpy.Event, Any, None]:
-        """A request's items are spread over the encode workers."""
         shares: dict[Worker, list[Encode]] = {}
+        encoder = None
         for item in job.encodes:
-            inline = "E" in prefill.stages or (item.video_or_sound and self.engine.video_at_prefill)
-            shares.setdefault(prefill if inline else self._choose("E"), []).append(item)
+            if "E" in prefill.stages or (item.video_or_sound and self.engine.video_at_prefill):
+                shares.setdefault(prefill, []).append(item)
+                continue
+            if encoder is None or self.engine.spreads_items:
+                encoder = self._choose("E")
+            else:
+                encoder.load += 1
+            shares.setdefault(encoder, []).append(item)
         batches = [worker.encode(items) for worker, items in shares.items()]
         yield batches[0] if len(batches) == 1 else self.env.all_of(batches)
         shares.pop(prefill, None)

@@ -38,6 +38,7 @@ class Worker:
         self.load = 0
         self.preprocessed_until = 0.0
         self.owed = 0.0  # GPU time that a guest encoder has taken
+        self.shared_until = 0.0  # when the last of its guests will be done
         self.stepped = 0.0  # how long the last step took
         self.batches: deque[Batch] = deque()
         self.waiting: deque[Sequence] = deque()
@@ -50,7 +51,7 @@ class Worker:
     def encode(self, items: list[Encode]) -> simpy.Event:
         """Preprocessing has a thread of its own, which takes requests in order."""
         turns = sum(item.layers for item in items) if self.engine.interleaves and self.stages != "E" else 1
-        batch = Batch(sum(item.kernels for item in items) / self.tp / turns, turns, self.env.event())
+        batch = Batch(sum(item.kernels for item in items) / turns, turns, self.env.event())
         self.preprocessed_until = max(self.preprocessed_until, self.env.now) + sum(item.preprocess for item in items)
 
         def arrive(_: simpy.Event) -> None:
@@ -65,6 +66,13 @@ class Worker:
         self.waiting.append(sequence := Sequence(job, job.new_tokens * ("P" in self.stages), self.env.event()))
         self._wake()
         return sequence.done
+
+    def _lend(self, seconds: float) -> None:
+        """All of a worker's GPUs wait for the slowest, so guests on different ones cost least when they overlap."""
+        end = self.env.now + 2 * seconds
+        self.owed += seconds if self.tp == 1 else max(0, end - max(self.env.now, self.shared_until)) / 2
+        self.shared_until = max(self.shared_until, end)
+        self._wake()
 
     def _wake(self) -> None:
         if self.napping:
@@ -96,8 +104,7 @@ class Worker:
                 done.append(self.batches.popleft())
                 seconds += done[-1].seconds
         if self.host and (self.host.prefilling or self.host.streams):  # two busy processes get half the GPU each
-            self.host.owed += seconds / self.host.tp
-            self.host._wake()
+            self.host._lend(seconds)
             seconds *= 2
         yield self.env.timeout(seconds if self.engine.interleaves else max(seconds, self.launch))
         for each in done:

@@ -6,16 +6,22 @@ import sys
 from dataclasses import replace
 from xml.etree import ElementTree
 
+import msgspec
 import pytest
 from typer.testing import CliRunner
 
 from mmref.backends.check import check_text
 from mmref.cli import app
+from mmref.clients.bench.trace import read_trace
+from mmref.clients.bench.workload import Item, Request, Workload
 from mmref.errors import UserError
+from mmref.models.families import FAMILIES
 from mmref.planner.fit import Parallel, fit
-from mmref.planner.hardware import GPUS
+from mmref.planner.hardware import GPUS, Cluster
+from mmref.planner.plan import MARGIN, Planner
 from mmref.planner.presets import find_model
 from mmref.planner.published import PUBLISHED, direction
+from mmref.topology import Pattern
 from tests.support.server import ROOT
 
 LARGE = "Qwen/Qwen3-VL-235B-A22B-Instruct"
@@ -80,7 +86,7 @@ def test_a_split_is_advised_only_beyond_the_error():
     loose, tight = (plan("Qwen3-VL-8B", "4xH100", "--workload", "documents", "--per-token-ms", ms) for ms in (100, 12))
     assert loose["verdict"].startswith("Do not split") and "/" not in loose["recommended"]
     assert tight["verdict"].startswith("Split") and "P/" in tight["recommended"]
-    close = plan(f"{LARGE}-FP8", "8xH100", "--workload", "video", "--backend", "sglang")
+    close = plan(f"{LARGE}-FP8", "8xH100", "--workload", "documents")
     assert 1 < close["layouts"][0]["gain"] < 1.25
     assert close["recommended"] == "2EPD, TP 4" and "within the planner's error" in close["verdict"]
 
@@ -96,6 +102,104 @@ def test_nothing_is_recommended_that_cannot_work():
     assert small["layouts"] == [] and "the weights take" in small["rejected"]["EPD"]
     assert "even for lone requests" in plan("Qwen3-VL-8B", "L4", "--first-token-ms", 1, status=1)["verdict"]
     assert "quantised" in plan("Qwen3-VL-8B-FP8", "H100", "--backend", "mmref", status=1)["verdict"]
+
+
+def test_sglangs_encoder_is_not_offered_requests_without_media():
+    traffic = "--backend", "sglang", "--pages", 10, "--image-size", "1654x2339"
+    for share, offered in ((0, True), (0.5, False)):
+        found = plan("Qwen3-VL-8B", "2xH100", *traffic, "--first-token-ms", 20_000, "--text-share", share)
+        splits = [each["backends"] for each in found["layouts"] if "E/" in each["pattern"]]
+        assert splits and all(each["vllm"]["command"] for each in splits)
+        assert {bool(each["sglang"]["command"]) for each in splits} == {offered}
+        assert {"text-only" in each["sglang"]["reason"] for each in splits} == {not offered}
+
+
+def test_no_encoder_is_offered_for_a_model_that_it_refuses():
+    """Only the config tells the family of a model with such a name."""
+    qwen = find_model("Qwen3-VL-8B")
+    gemma = replace(qwen, name="someone/tuned", shape=msgspec.structs.replace(qwen.shape, model_type="gemma3"))
+    layouts = Planner(gemma, Cluster.parse("2xH100"), Workload(), backend="sglang").plan().layouts
+    offered = {each.pattern: [bool(each.backends[b].command) for b in ("sglang", "vllm", "mmref")] for each in layouts}
+    assert (offered["1E/1PD"], offered["2EPD"]) == ([False, False, True], [True, True, True])
+
+
+@pytest.mark.parametrize(
+    ("backend", "model", "seconds", "size", "options", "tokens"),
+    [
+        ("sglang", "Qwen2.5-VL-7B", 120, (640, 360), {}, 120 * 23 * 13),
+        ("sglang", "Qwen2.5-VL-7B", 3.9, (1920, 1080), {}, 3 * 36 * 20),  # 6 frames, cut to 768 tokens
+        ("sglang", "Qwen2.5-VL-7B", 1, (160, 90), {}, 2 * 16 * 9),  # 4 frames, raised to 128 tokens
+        ("sglang", "Qwen2.5-VL-7B", 3600, (1920, 1080), {}, 384 * 23 * 12),  # 768 frames, sharing one budget
+        ("sglang", "Qwen2.5-VL-7B", 120, (640, 360), {"num_frames": 8}, 4 * 23 * 13),
+        ("sglang", "Qwen3-VL-8B", 120, (640, 360), {}, 120 * 13 * 7),
+        ("vllm", "Qwen3-VL-8B", 4, (640, 360), {}, 16 * 20 * 11),
+        ("trtllm", "Qwen3-VL-8B", 120, (640, 360), {}, 16 * 20 * 11),
+        ("vllm", "Qwen3-VL-8B", 4, (640, 360), {"fps": 1}, 2 * 20 * 11),
+        ("mmref", "Qwen2.5-VL-7B", 60, (1920, 1080), {}, 16 * 36 * 20),
+        ("vllm", "Qwen2.5-VL-7B", 60, (1920, 1080), {}, 16 * 69 * 39),
+        ("mmref", "Qwen3-VL-8B", 4, (640, 360), {}, 4 * 20 * 11),
+    ],
+)
+def test_a_video_has_the_frames_that_its_backend_takes(backend, model, seconds, size, options, tokens):
+    video = Workload(images=0, video_seconds=seconds, video_size=size)
+    planner = Planner(find_model(model, options), Cluster.parse("H200"), video, backend=backend)
+    assert planner.model.count(planner.first_items["video"]).tokens == tokens
+
+
+def test_repeated_gpus_add_up():
+    assert plan("Qwen3-VL-2B", "H100", "--gpus", "2xh100", "--output-tokens", 2)["gpus"] == "3xH100"
+
+
+@pytest.mark.parametrize(
+    ("part", "complaint"),
+    [
+        ({"type": "input_image", "image_url": "https://example.com/a.png"}, "jsonl:1: .*'input_image'"),
+        ({"type": "image_embeds", "image_embeds": "AAAA"}, "jsonl:1: .*'image_embeds'"),
+        ({"type": "file", "file": {"file_id": "a"}}, "jsonl:1: .*'file'"),
+        ({"type": "input_audio"}, "jsonl:1: .*'input_audio'"),
+    ],
+)
+def test_a_part_that_cannot_be_counted_is_refused(tmp_path, part, complaint):
+    (trace := tmp_path / "trace.jsonl").write_text(json.dumps({"messages": [{"role": "user", "content": [part]}]}))
+    with pytest.raises(UserError, match=complaint):
+        plan("Qwen3-VL-8B", "H100", "--trace", trace)
+    assert read_trace(trace, 1)[0].body["messages"][0]["content"] == [part], "`mmref bench` still replays it"
+
+
+def test_media_of_unknown_size_gets_that_of_the_options():
+    """A browser's recording has no length in its header."""
+    sizes = (64, 64), (640, 480)
+    trace = [Request((Item("image", 0, None), Item("image", 1, None), Item("video", 2, (320, 240), 0)), 1, 1)]
+    planner = Planner(find_model("Qwen3-VL-8B"), Cluster.parse("H100"), Workload(1, sizes, 9), trace=trace)
+    assert [(each.size, each.seconds) for each in planner.requests[0].items] == [
+        *((size, 0) for size in sizes),
+        ((320, 240), 9),
+    ]
+
+
+def test_rare_heavy_requests_give_one_goodput_whatever_the_seed():
+    def request(number):
+        pages, size = (1, (640, 480)) if number % 50 else (8, (1654, 2339))
+        return Request(tuple(Item("image", 8 * number + page, size) for page in range(pages)), 100, 64)
+
+    question = find_model("Qwen3-VL-8B"), Cluster.parse("4xH100"), Workload()
+    planners = [Planner(*question, trace=list(map(request, range(1000))), seed=seed) for seed in range(3)]
+    replicas = planners[0].candidates.layouts(Pattern.parse("EPD"))[0]
+    goodputs = [planner.result(replicas).goodput for planner in planners]
+    assert max(goodputs) < (1 + MARGIN) * min(goodputs)
+
+
+@pytest.mark.parametrize("model_type", FAMILIES)
+def test_a_folder_without_a_tokenizer_is_counted_rightly_or_refused(tiny, tmp_path, model_type):
+    lacking = shutil.ignore_patterns("*.safetensors", "tokenizer*")
+    folder = shutil.copytree(tiny(model_type), tmp_path / "model", ignore=lacking)
+    item = Item(FAMILIES[model_type].modalities[0], 0, (300, 130), 1)
+    try:
+        counted = find_model(str(folder)).count(item)
+    except UserError as error:
+        assert "lacks its tokenizer" in str(error)
+    else:
+        assert counted == find_model(str(tiny(model_type))).count(item)
 
 
 def test_a_trace_gives_the_same_plan_as_its_description(tmp_path):
@@ -137,6 +241,11 @@ def test_fp8_is_read_from_a_checkpoint(tiny, tmp_path):
         (("--gpus", "8xH1000"), "The kinds are"),
         (("--gpus", "0xH100"), "count up to"),
         (("--gpus", "2xCPU"), "--calibration"),
+        (("--gpus", "6xH100", "--gpus", "2xL40S"), "one kind"),
+        (("--gpus", "64xH100", "--gpus", "H100"), "count up to"),
+        (("--gpus", "H100", "--image-size", "64x64", "--image-size", "99x99"), "--image-size is given more than once"),
+        (("--gpus", "H100", "--images", 1, "--pages=2"), "--images is given more than once"),
+        (("--gpus", "H100", "--video-size", "64x64,99x99"), "one size"),
         (("--gpus", "H100", "--workload", "audio"), "this traffic has audio"),
         (("--gpus", "H100", "--prompt-tokens", 300_000), "context holds 262,144"),
         (("--gpus", "H100", "--mm-processor-kwargs", '{"do_image_splitting": false}'), "no such option"),
@@ -164,6 +273,7 @@ def test_the_page_says_which_published_directions_are_missed():
 def test_the_guide_renders_what_the_planner_recommends():
     guide = " ".join((ROOT / "docs" / "how-to" / "qwen3-vl.md").read_text().replace("\\\n", "").split())
     found = plan(f"{LARGE}-FP8", "8xH100", "--workload", "documents")
-    assert found["layouts"][0]["name"] == found["recommended"]
-    for layout in found["layouts"][:2]:
-        assert f"{layout['backends']['vllm']['command']} >" in guide
+    split, plain = found["layouts"][:2]
+    assert plain["name"] == found["recommended"]
+    for layout, script in ((plain, "plain.sh"), (split, "split.sh")):
+        assert f"{layout['backends']['vllm']['command']} > {script}" in guide

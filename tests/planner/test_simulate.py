@@ -49,6 +49,26 @@ def test_a_lone_request_takes_the_sum_of_its_stages(pattern, times):
     assert together(pattern, job(PICTURE, PICTURE)) == [times]
 
 
+def test_tensor_parallelism_does_not_speed_up_the_tower():
+    wide = Layout((Pool("EPD", 1, Parallel(4), 1 << 40),))
+    assert Simulation(wide, FLAT, Engine()).concurrently([job(PICTURE)], 1)[0].first_token == pytest.approx(1.11)
+    assert Judge(FLAT, Engine(), [job(PICTURE, output=1)], Targets()).ceiling(wide) == pytest.approx(1, rel=0.01)
+
+
+@pytest.mark.parametrize("images", [1, 4])
+def test_a_wide_worker_waits_for_whichever_of_its_gpus_are_encoding(images):
+    shared = Layout((Pool("E", 4), Pool("PD", 1, Parallel(4), 1 << 40)), shared=True)
+    jobs = [job(output=21), job(*[replace(PICTURE, preprocess=0.095)] * images, output=1)]
+    outcomes = Simulation(shared, FLAT, Engine()).concurrently(jobs, 2)
+    assert max(each.per_token for each in outcomes) == pytest.approx(0.01 + 1 / 20)
+
+
+@pytest.mark.parametrize(("backend", "first_token"), [("vllm", 1.14), ("sglang", 2.24), ("trtllm", 2.24)])
+def test_only_some_backends_spread_a_requests_images_over_encoders(backend, first_token):
+    simulation = Simulation(layout("2E/1PD"), FLAT, Engine.of(backend, Cluster.parse("H100").gpu))
+    assert simulation.concurrently([job(PICTURE, PICTURE)], 1)[0].first_token == pytest.approx(first_token)
+
+
 def test_a_prompt_is_prefilled_in_chunks():
     assert together("EPD", job(prompt=250), chunk=100) == [(0.03, 0.01)]
 

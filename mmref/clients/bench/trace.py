@@ -20,6 +20,7 @@ from mmref.settings import MIB
 FILE_BYTES = 2048 * MIB
 BYTES_PER_TOKEN = 4
 KINDS: dict[str, Modality] = {"image_url": "image", "video_url": "video", "audio_url": "audio"}
+TEXTS = ("text", "input_text", "output_text", "refusal", "thinking")
 
 Count = Annotated[int, Meta(ge=1, le=10**7)]
 
@@ -35,6 +36,8 @@ class _Sound(Struct):
 class _Part(Struct):
     type: str
     text: str | None = None
+    refusal: str | None = None
+    thinking: str | None = None
     image_url: _Url | str | None = None
     video_url: _Url | str | None = None
     audio_url: _Url | str | None = None
@@ -66,14 +69,17 @@ def read_text(path: Path) -> str:
         raise UserError(f"{path} is not UTF-8 text") from None
 
 
-def read_trace(path: Path, output_tokens: int) -> list[Request]:
-    """`output_tokens` applies to lines that set no limit of their own."""
+def read_trace(path: Path, output_tokens: int, count_all: bool = False) -> list[Request]:
+    """`output_tokens` applies to lines that set no limit of their own.
+
+    A part of an unknown type can be replayed but not counted, so `count_all` refuses it.
+    """
     known: dict[str, tuple[Item, str]] = {}
     requests = []
     for number, line in enumerate(read_text(path).replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1):
         try:
             if line.strip():
-                requests.append(_request(line, path.parent, known, output_tokens))
+                requests.append(_request(line, path.parent, known, output_tokens, count_all))
         except (ValueError, RecursionError, UserError) as error:
             raise UserError(f"{path}:{number}: {error}") from None
     times = [request.at for request in requests if request.at is not None]
@@ -88,23 +94,29 @@ def read_trace(path: Path, output_tokens: int) -> list[Request]:
     return [replace(request, at=at - start) for at, request in timed]
 
 
-def _request(text: str, folder: Path, known: dict[str, tuple[Item, str]], output_tokens: int) -> Request:
+def _request(
+    text: str, folder: Path, known: dict[str, tuple[Item, str]], output_tokens: int, count_all: bool
+) -> Request:
     body = msgspec.json.decode(text, type=dict[str, Any])
     if isinstance(body.get("body"), dict):  # a line of OpenAI's batch files
         body = body["body"] | {"timestamp": body.get("timestamp")}
     line = msgspec.convert(body, _Line)
-    items, text_bytes = [], 0
+    tools = [body.get("tools"), *(message.get("tool_calls") for message in body["messages"])]
+    items, text_bytes = [], sum(len(msgspec.json.encode(each)) for each in tools if each)
     for message, raw in zip(line.messages, body["messages"], strict=True):
         if not isinstance(message.content, list):
             text_bytes += len((message.content or "").encode())
             continue
         for part, raw_part in zip(message.content, raw["content"], strict=True):
-            text_bytes += len((part.text or "").encode())
+            text_bytes += len((part.text or part.refusal or part.thinking or "").encode())
             if part.type in KINDS:
                 items.append(_inline(raw_part, folder, known))
             elif part.input_audio:
                 as_url = {"type": "audio_url", "audio_url": f"data:,{part.input_audio.data}"}
                 items.append(_inline(as_url, folder, known))
+            elif count_all and part.type not in TEXTS:
+                kinds = ", ".join(KINDS)
+                raise UserError(f"cannot count this part of type {part.type!r}: give media as {kinds} or input_audio")
     body.pop("timestamp", None)
     if not (limit := line.max_completion_tokens or line.max_tokens):
         limit = body["max_tokens"] = output_tokens

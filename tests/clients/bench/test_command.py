@@ -128,6 +128,7 @@ def test_saved_runs_from_one_address_are_told_apart_and_ranked_per_gpu(paced, tm
         (("--image-size", "99999x10"), "not a size"),
         (("--rate", "nan"), "positive numbers"),
         (("--concurrency", "1,0"), "counts up to"),
+        (("--rate", 100, "--rate", 200), "--rate is given more than once"),
         (("--workload", "sound"), "new-pictures"),
         (("--extra-body", "[]"), "not a JSON object"),
         (("--label", "a", "--label", "b"), "once for each"),

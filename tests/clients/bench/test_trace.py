@@ -59,6 +59,12 @@ def test_sound_is_measured_and_text_is_counted_in_bytes(read):
     assert request.body["messages"][0]["content"][0]["input_audio"] == sound["input_audio"]
 
 
+def test_tools_and_their_calls_count_as_text(read):
+    call = {"role": "assistant", "tool_calls": [{"function": {"arguments": "a" * 400}}]}
+    body = {"messages": [call], "tools": [{"function": {"description": "b" * 800}}]}
+    assert read(json.dumps(body))[0].text_tokens == pytest.approx(300, abs=20)
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("newline", ["\r\n", "\r", "\n\n"])
 def test_a_file_reads_the_same_however_it_was_saved(read, encoding, newline):
