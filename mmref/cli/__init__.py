@@ -31,8 +31,8 @@ class NoRepeats(TyperCommand):
 
 for module in pkgutil.iter_modules(__path__):
     if not module.name.startswith("_"):
-        # A launch script passes its own arguments on to `serve`, where they override the script's.
-        kind = TyperCommand if module.name == "serve" else NoRepeats
+        # These two are given a base command line and then overrides, as by a launch script's `"$@"`.
+        kind = TyperCommand if module.name in ("serve", "render") else NoRepeats
         app.command(cls=kind)(getattr(importlib.import_module(f"{__name__}.{module.name}"), module.name))
 
 

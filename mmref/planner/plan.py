@@ -244,9 +244,9 @@ def advise(layouts: list[Ranked], backend: str) -> tuple[str | None, str]:
         return None, "No layout meets the targets, even for lone requests. Loosen them, or make the media smaller."
     if plain is None or not plain.goodput:
         return best.name, f"Split, as {best.name}. Plain replicas do not meet the targets."
-    if best is plain:
+    if round(gain := best.goodput / plain.goodput - 1, 2) == 0:
         return plain.name, f"Do not split: run {plain.name}. No split that {title} supports does better."
-    if (gain := best.goodput / plain.goodput - 1) <= MARGIN:
+    if gain <= MARGIN:
         within = f"which is within the planner's error of {MARGIN:.0%}"
         return plain.name, f"Do not split: run {plain.name}. The best split gains {gain:.0%}, {within}."
     return best.name, f"Split, as {best.name}. It should serve {gain:.0%} more than plain replicas; measure both."

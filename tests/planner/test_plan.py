@@ -86,6 +86,7 @@ def test_a_split_is_advised_only_beyond_the_error():
     loose, tight = (plan("Qwen3-VL-8B", "4xH100", "--workload", "documents", "--per-token-ms", ms) for ms in (100, 12))
     assert loose["verdict"].startswith("Do not split") and "/" not in loose["recommended"]
     assert tight["verdict"].startswith("Split") and "P/" in tight["recommended"]
+    assert "No split that vLLM supports does better" in plan("Qwen3-VL-8B", "8xH100")["verdict"]  # a tie
     close = plan(f"{LARGE}-FP8", "8xH100", "--workload", "documents")
     assert 1 < close["layouts"][0]["gain"] < 1.25
     assert close["recommended"] == "2EPD, TP 4" and "within the planner's error" in close["verdict"]
