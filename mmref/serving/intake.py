@@ -44,7 +44,13 @@ class Intake:
         self.fetcher = Fetcher(settings.allowed_media_hosts, settings.allowed_local_media_paths)
 
     async def prepare(self, request: schema.ChatRequest, info: m.ModelInfo, meter: Meter) -> Job:
-        options = self.settings.mm_processor_kwargs | request.mm_processor_kwargs.model_dump(exclude_none=True)
+        asked, options = (
+            request.mm_processor_kwargs.model_dump(exclude_none=True),
+            dict(self.settings.mm_processor_kwargs),
+        )
+        if "fps" in asked:  # the server's `num_frames` would otherwise outrank it
+            options.pop("num_frames", None)
+        options |= asked
         check_options(options, info.options)
         messages, sources = _take_out_media(request.messages)
         for source in sources:

@@ -99,9 +99,9 @@ class ProcessorOptions(Strict):
     size: Size | None = None
     """SmolVLM: the length to which a picture's longer side is scaled before it is cut into tiles."""
     min_pixels: int | None = Field(default=None, ge=1024, le=1 << 24)
-    """Qwen: smaller pictures are scaled up to this area."""
+    """Qwen: smaller images and video frames are scaled up to this area."""
     max_pixels: int | None = Field(default=None, ge=1024, le=1 << 24)
-    """Qwen: larger pictures are scaled down to this area."""
+    """Qwen: larger images and video frames are scaled down to this area."""
     do_pan_and_scan: bool | None = None
     """Gemma 3: add crops of a picture that is far from square."""
     max_patches: int | None = Field(default=None, ge=1, le=32)

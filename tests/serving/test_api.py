@@ -7,7 +7,7 @@ import openai
 import pytest
 from PIL import Image
 
-from tests.support.media import blotches, data_url, image_part, part, saved, turns
+from tests.support.media import Clip, blotches, data_url, image_part, part, saved, turns
 from tests.support.server import at_once
 from tests.support.threaded import ThreadedServer
 
@@ -210,6 +210,16 @@ def test_a_request_overrides_the_servers_processor_options(tiny, oracle):
     with ThreadedServer(tiny("idefics3"), mm_processor_kwargs={"do_image_splitting": False}) as server:
         oracle("idefics3").expect(TALK, do_image_splitting=False).check(server.ask(TALK))
         oracle("idefics3").expect(TALK).check(server.ask(TALK, mm_processor_kwargs={"do_image_splitting": True}))
+
+
+def test_a_requests_fps_overrides_the_servers_number_of_frames(tiny):
+    def prompt_tokens(**options):
+        return server.ask([Clip([blotches(n) for n in range(8)])], mm_processor_kwargs=options)["usage"][
+            "prompt_tokens"
+        ]
+
+    with ThreadedServer(tiny("smolvlm"), mm_processor_kwargs={"num_frames": 1}) as server:
+        assert prompt_tokens(fps=60) == prompt_tokens(num_frames=8) > prompt_tokens()
 
 
 @pytest.mark.parametrize("pattern", ["2EPD", "2E/2P/2D"])

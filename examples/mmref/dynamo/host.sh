@@ -33,5 +33,5 @@ etcd --data-dir "$state" --listen-client-urls "$ETCD_ENDPOINTS" --advertise-clie
   --listen-peer-urls http://127.0.0.1:2380 --logger zap --log-level error &
 # Without this, the frontend waits for ever on a worker whose link is cut. A live one is never silent for so long.
 export DYN_HTTP_BACKEND_STREAM_TIMEOUT_SECS=${DYN_HTTP_BACKEND_STREAM_TIMEOUT_SECS:-15}
-python -m dynamo.frontend --http-host "${LISTEN:-127.0.0.1}" --http-port "${PORT:-8000}" --migration-limit 1 "$@" &
+python -m dynamo.frontend --http-host "${LISTEN:-127.0.0.1}" --http-port "${PORT:-8000}" "$@" &
 wait -n
