@@ -71,5 +71,10 @@ groups+=("-$!")
 
 set +m
 await "http://$LISTEN:$PORT/v1/models" '"id"'
+# The model can be listed before the frontend has the encoder, which takes the chats. It refuses this one: no media.
+[[ $reply =~ \"id\":\ *(\"[^\"]*\") ]]
+chat='{"model":'${BASH_REMATCH[1]}',"max_tokens":1,"messages":[{"role":"user","content":"Ready?"}]}'
+while [[ $(curl -s --noproxy '*' --max-time 10 -o /dev/null -w '%{http_code}' -H 'Content-Type: application/json' \
+  -d "$chat" "http://$LISTEN:$PORT/v1/chat/completions") =~ ^(000|404|503)$ ]]; do sleep 1 && alive; done
 echo "Ready: http://$LISTEN:$PORT/v1"
 while alive; do wait -n || true; done

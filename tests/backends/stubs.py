@@ -18,9 +18,11 @@ mv "$STUBS/$$.part" "$STUBS/$$.started"
 exec sleep 600
 """
 # SGLang's router is healthy while it has no worker. Only /readiness waits for one.
+# Dynamo's frontend can list a model for which it has no chat route yet.
 CURL = """
 echo "${*: -1}" >>"$STUBS/probed"
 [[ ${*: -1} != */readiness || ! -e $STUBS/unregistered ]] || exit 22
+[[ ${*: -1} != */chat/completions || ! -e $STUBS/unregistered ]] || exec echo 404
 [[ ! -e $STUBS/loading ]] && echo '{"data": [{"id": "m"}]}'
 """
 PROGRAMS = {

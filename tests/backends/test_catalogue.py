@@ -1,4 +1,3 @@
-import ast
 from pathlib import Path
 
 import pytest
@@ -6,6 +5,7 @@ import pytest
 from mmref.backends.catalogue import BACKENDS, INPUT_FORMS, MODALITIES, cells, encoder_refusal, release
 from mmref.backends.snapshots import pins
 from mmref.topology import PATTERNS
+from tests.upstream.symbols import fault
 
 ROOT = Path(__file__).parents[2]
 DEPLOYMENTS = [each for backend in BACKENDS.values() for each in backend.deployments]
@@ -51,11 +51,7 @@ def test_mmref_s_own_citations_are_in_its_source():
     for symbol in {
         symbol for name in ("mmref", "mmref-dynamo") for cell in cells(BACKENDS[name]) for symbol in cell.symbols
     }:
-        source = (ROOT / symbol.file).read_text()
-        node = ast.parse(source)
-        for name in symbol.name.split("."):
-            (node,) = (child for child in node.body if getattr(child, "name", None) == name)
-        assert all(word in ast.get_source_segment(source, node) for word in symbol.holds), symbol
+        assert not fault(symbol, ROOT), symbol
 
 
 @pytest.mark.parametrize(

@@ -299,11 +299,12 @@ def test_a_manifest_fixes_the_encoder_of_a_renamed_folder(tmp_path):
     assert json.loads(found["encode"]["args"][-1]) == UNNORMALISED
 
 
-def test_ready_waits_until_the_sglang_router_has_its_workers(stubs):
+@pytest.mark.parametrize("layout", ["EP/D --standalone", "E/PD"])
+def test_ready_waits_until_sglang_takes_requests(stubs, layout):
     (stubs.folder / "unregistered").touch()
-    with stubs.run(render("sglang", "EP/D", "--standalone")):
-        stubs.started(3)
-        until(lambda: "Ready" in stubs.output or (stubs.folder / "probed").read_text().count(":8000") > 1, "a retry")
+    (probed := stubs.folder / "probed").touch()
+    with stubs.run(render("sglang", *layout.split())):
+        until(lambda: "Ready" in stubs.output or probed.read_text().count(":8000") > 2, "a retry")
         assert "Ready" not in stubs.output
         (stubs.folder / "unregistered").unlink()
         until(lambda: "Ready" in stubs.output, "the script")

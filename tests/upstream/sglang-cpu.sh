@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Sets up SGLang's own wheel, with Dynamo and NIXL, to run on a CPU in a throwaway environment.
-# Its compiled kernels are left out and four files are patched, so this shows behaviour, never speed.
+# Its compiled kernels are left out and five files are patched, so this shows behaviour, never speed.
 #
 #   tests/upstream/sglang-cpu.sh DIR
 #   . DIR/env.sh                        then: examples/sglang/e_pd.sh "${SGLANG_CPU_FLAGS[@]}"
@@ -53,6 +53,8 @@ PY
 
 # KV is registered with NIXL as GPU memory whatever the device.
 sed -i 's/"VRAM"/"DRAM"/g' "$site"/sglang/srt/disaggregation/{nixl/conn,decode}.py
+# torchaudio is a CUDA build too, and SGLang uses it only to resample.
+sed -i 's/^    import torchaudio$//' "$site/sglang/srt/utils/common.py"
 # Dynamo's receiver of embeddings would fill 8 GiB of host memory at start-up.
 sed -i 's/buffer_size=2 \* 8 \* 1024 \* 1024 \* 256 \* 2/buffer_size=1 << 28/' "$site/dynamo/common/multimodal/embedding_transfer.py"
 

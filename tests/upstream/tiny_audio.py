@@ -7,6 +7,7 @@ import sys
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 TEXT_ONLY = (
     "{% for m in messages %}{{ '<|im_start|>' + m.role + '\n' + m.content + '<|im_end|>\n' }}{% endfor %}"
@@ -27,6 +28,9 @@ def write(tokenizer_file, folder):
     config = transformers.Qwen2AudioConfig(audio_config=audio, text_config=text, audio_token_index=placeholder)
     torch.manual_seed(0)
     transformers.Qwen2AudioForConditionalGeneration(config).to(torch.bfloat16).save_pretrained(folder)
+    # transformers doubles a prefix as it saves. The engines want the published checkpoint's names.
+    file = f"{folder}/model.safetensors"
+    save_file({key.replace(".model.model.", ".model."): each.clone() for key, each in load_file(file).items()}, file)
     tokenizer.save_pretrained(folder)
     transformers.WhisperFeatureExtractor(feature_size=128).save_pretrained(folder)
 

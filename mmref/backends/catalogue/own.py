@@ -107,7 +107,7 @@ MMREF_DYNAMO = replace(
             note="private hosts need --allowed-media-host, and DYN_MM_ALLOW_INTERNAL=1 on the frontend",
         ),
         "embeddings": replace(
-            _cite("dynamo/translate.py", "_messages", '"Url"'),
+            _cite("dynamo/__main__.py", "FRONT_ONLY", '"enable_mm_embeds"'),
             reason="a worker under Dynamo has no --enable-mm-embeds",
         ),
     },

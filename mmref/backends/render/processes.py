@@ -56,6 +56,7 @@ class Plan:
         self.ports = 0
         self.ready_path = "/health"  # of a standalone deployment
         self.meets_in_files = False
+        self.encoder_is_entry = any((hop.source, hop.target) == ("frontend", "E") for hop in options.deployment.flow)
         self._bind = "0.0.0.0" if self.nodes > 1 else "127.0.0.1"
         workers = [self._worker(slot) for slot in self.slots]
         if options.backend == "sglang" and self.nodes == 1:
