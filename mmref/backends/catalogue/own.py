@@ -80,7 +80,7 @@ def _on_dynamo(alone: Deployment) -> Deployment:
     stages = alone.pattern.workers
     prefill = alone.pattern.group_of("P").stages
     flow = [Hop("client", "frontend", "chat request", "HTTP")]
-    flow += [Hop("frontend", prefill, "tokens and media URLs", REQUEST_PLANE)]
+    flow += [Hop("frontend", prefill, "chat request", REQUEST_PLANE)]
     if "E" in stages:
         flow += [Hop(prefill, "E", "media", REQUEST_PLANE), Hop("E", prefill, "embeddings", "NIXL")]
     if "D" in stages:
