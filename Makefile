@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 DEVICE ?= cuda
-GPU_TESTS := tests/test_offline.py tests/kernels --device $(DEVICE)
+GPU_TESTS := tests/test_offline.py tests/server/kernels --device $(DEVICE)
 BUNDLE_PYTHON ?= 3.12
 BUNDLED := annotated-types av fastapi httpcore2 httptools httpx2 huggingface_hub jiter kernels msgspec num2words openai \
 	opentelemetry-api pillow_heif pydantic pydantic_core sniffio starlette tokenizers tomlkit transformers truststore \
@@ -53,11 +53,11 @@ test-gpu: export PATH := $(CURDIR)/_build/bundle/bin:$(PATH)
 test-gpu:
 	mkdir -p _build && tar -xJf $(BUNDLE) -C _build
 	$(PYTHON) -m pytest $(GPU_TESTS)
-	$(PYTHON) -m tests.benchmarks.gpu --device $(DEVICE)
+	$(PYTHON) -m mmref.maintain.benchmarks.gpu --device $(DEVICE)
 else
 test-gpu: $(READY)
 	$(BIN)/pytest $(GPU_TESTS)
-	$(BIN)/python -m tests.benchmarks.gpu --device $(DEVICE)
+	$(BIN)/python -m mmref.maintain.benchmarks.gpu --device $(DEVICE)
 endif
 
 # For a GPU machine with no network: what mmref needs beyond a usual PyTorch and pytest environment.
@@ -73,4 +73,4 @@ test-all: lint
 	$(BIN)/pytest -m 'not upstream'
 
 bench: $(READY)
-	$(BIN)/python -m tests.benchmarks
+	$(BIN)/python -m mmref.maintain.benchmarks

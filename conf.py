@@ -1,8 +1,13 @@
 """The site's settings. Its pages are in docs/, and `make docs` builds it into _build/html."""
 
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parent / "docs" / "_ext"))
+
 project = html_title = "mmref"
 
-extensions = ["myst_parser", "sphinx_copybutton", "sphinx_design", "sphinx_reredirects", "mmref.sphinxext"]
+extensions = ["myst_parser", "sphinx_copybutton", "sphinx_design", "sphinx_reredirects", "handbook"]
 myst_enable_extensions = ["attrs_block", "attrs_inline", "colon_fence", "deflist"]
 myst_heading_anchors = 3
 smartquotes = False  # it would turn the two hyphens of a flag into a dash

@@ -17,3 +17,10 @@ class RequestError(Exception):
     def about(self, part: str) -> "RequestError":
         """The same error, naming the part of the request that is at fault if any is."""
         return RequestError(f"{part}: {self.message}", self.status, part) if self.status < 500 else self
+
+
+class WorkerLost(RequestError):
+    """A worker died or went silent, so a replica may try the request again."""
+
+    def __init__(self, message: str, status: int = 502) -> None:
+        super().__init__(message, status)

@@ -42,8 +42,8 @@ def test_an_example_script_agrees_with_transformers(pattern, tiny, device, expec
             right.check(server.ask(*talk, max_tokens=24))
         server.wait_until_idle()
 
-        blotches(5).save(picture := tmp_path / "picture.png")
-        client = [sys.executable, ROOT / "examples/mmref/client.py", picture, "What is this?"]
+        blotches(5).save(image := tmp_path / "image.png")
+        client = [sys.executable, ROOT / "examples/mmref/client.py", image, "What is this?"]
         printed = subprocess.run(
             client, env={"PORT": str(server.port), "PYTHONPATH": ":".join(sys.path)}, capture_output=True, check=True
         )

@@ -36,7 +36,7 @@ def expected():
     return [reference.expect(*talk, **options) for talk, options in CASES]
 
 
-def test_the_model_reads_the_pictures(expected):
+def test_the_model_reads_the_images(expected):
     assert ["cat" in expected[0].text.lower(), "harbour" in expected[1].text.lower()] == [True, True]
 
 

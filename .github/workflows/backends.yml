@@ -6,7 +6,7 @@ on:
   push:
     branches: [main]
     paths: &pinned
-      - mmref/backends/snapshots/**
+      - mmref/tools/catalogue/snapshots/**
       - tests/upstream/**
   pull_request:
     paths: *pinned

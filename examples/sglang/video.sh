@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # E/PD on Dynamo 1.6.1 + SGLang 0.5.21. Arguments go to every worker; Ctrl-C stops them all.
-# Note: the encoder is the entry point and rejects requests without a picture or video.
+# Note: the encoder is the entry point and rejects requests without an image or video.
 # Serves video. A request carries it as {"type": "video_url", "video_url": {"url": "https://.../clip.mp4"}}.
 # Generated from mmref's catalogue. `mmref render` prints it for other models, counts and clusters.
 set -euo pipefail

@@ -54,7 +54,7 @@ groups+=("-$!")
 python -m dynamo.frontend --http-host "$LISTEN" --http-port "$PORT" &
 groups+=("-$!")
 
-# E fetches and encodes pictures.
+# E fetches and encodes images.
 CUDA_VISIBLE_DEVICES="${gpus[0]}" \
   python -m dynamo.trtllm --model "$MODEL" --enable-multimodal --disaggregation-mode encode "$@" &
 groups+=("-$!")

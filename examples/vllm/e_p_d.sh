@@ -43,7 +43,7 @@ if [[ $DEVICE == cpu ]]; then
   set -- --enforce-eager "$@"
 fi
 
-# Without this, a separate encoder gives Qwen2-VL and Qwen2.5-VL nearly the same embeddings for every picture:
+# Without this, a separate encoder gives Qwen2-VL and Qwen2.5-VL nearly the same embeddings for every image:
 # Dynamo's encode worker rescales and normalises the pixels, and vLLM's vision tower does both again. So turn
 # off the first pass, on the encode worker only and for these models only: Qwen3-VL's tower needs it.
 fix=()
@@ -73,7 +73,7 @@ groups+=("-$!")
 python -m dynamo.frontend --http-host "$LISTEN" --http-port "$PORT" &
 groups+=("-$!")
 
-# E fetches and encodes pictures.
+# E fetches and encodes images.
 CUDA_VISIBLE_DEVICES="${gpus[0]}" \
   python -m dynamo.vllm --model "$MODEL" --enable-multimodal --disaggregation-mode encode \
   --embedding-transfer-mode nixl-read "$@" "${fix[@]}" &

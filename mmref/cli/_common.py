@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import StrEnum
+from importlib.util import find_spec
 from typing import Annotated, Any
 
 import typer
@@ -30,8 +31,23 @@ ProcessorOption = Annotated[
 ]
 
 
+def require_server(what: str) -> None:
+    """A plain install has only the tools."""
+    if all(map(find_spec, ("torch", "transformers", "fastapi", "uvloop"))):
+        return
+    import json
+    import shlex
+    from importlib.metadata import distribution
+
+    # mmref is on no index, so the command names the place that this copy was installed from.
+    origin = json.loads(distribution("mmref").read_text("direct_url.json") or "{}")
+    vcs = f"{origin['vcs_info']['vcs']}+" if "vcs_info" in origin else ""
+    target = f"mmref[serve] @ {vcs}{origin['url']}" if origin else ".[serve]"
+    raise UserError(f"{what} needs the serve extra: pip install {shlex.quote(target)}")
+
+
 def processor_options(text: str) -> dict[str, Any]:
-    from mmref.serving.schema import ProcessorOptions
+    from mmref.server.frontend.schema import ProcessorOptions
 
     try:
         return ProcessorOptions.parse(text.encode(errors="replace")).model_dump(exclude_none=True)

@@ -1,4 +1,4 @@
-"""What `mmref demo` draws: its picture, a request's timeline, and the patterns side by side."""
+"""What `mmref demo` draws: its image, a request's timeline, and the patterns side by side."""
 
 import io
 from typing import Any
@@ -11,13 +11,13 @@ BAR_WIDTH = 24
 COLOURS = {"encode": "cyan", "preprocess": "cyan", "prefill": "magenta", "decode": "green", "transfer": "yellow"}
 
 
-def demo_picture() -> bytes:
-    picture = Image.new("RGB", (768, 384), "white")
-    draw = ImageDraw.Draw(picture)
+def demo_image() -> bytes:
+    image = Image.new("RGB", (768, 384), "white")
+    draw = ImageDraw.Draw(image)
     draw.circle((270, 120), 85, fill="red")
     draw.rectangle((420, 35, 590, 205), fill="blue")
     draw.text((384, 300), "HELLO", fill="black", font=ImageFont.load_default(120), anchor="mm")
-    picture.save(file := io.BytesIO(), "PNG")
+    image.save(file := io.BytesIO(), "PNG")
     return file.getvalue()
 
 

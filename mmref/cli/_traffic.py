@@ -9,7 +9,7 @@ from typer import BadParameter, Option
 from mmref.errors import UserError
 
 if TYPE_CHECKING:
-    from mmref.clients.bench.workload import Targets, Workload
+    from mmref.tools.bench.workload import Targets, Workload
 
 TRAFFIC = "Traffic"
 
@@ -28,7 +28,7 @@ WorkloadName = Annotated[
     str,
     _option("new-pictures, one-picture, many-pictures, documents, video, audio or mixed. The options below change it."),
 ]
-Images = Annotated[int | None, _option("Pictures or pages in a request.", "--images", "--pages", min=0, max=256)]
+Images = Annotated[int | None, _option("Images or pages in a request.", "--images", "--pages", min=0, max=256)]
 ImageSize = Annotated[str | None, _option("Their size, or several with commas between them.", metavar="WxH")]
 VideoSeconds = Annotated[float | None, _option("The length of a video in each request.", min=0, max=3600)]
 VideoSize = Annotated[str | None, _option("The size of its frames.", metavar="WxH")]
@@ -43,7 +43,7 @@ PerToken = Annotated[float | None, _option("The target for each later token. Def
 
 
 def traffic(name: str, image_size: str | None, video_size: str | None, trace: Path | None, **more: Any) -> "Workload":
-    from mmref.clients.bench.workload import parse_sizes, workload
+    from mmref.tools.bench.workload import parse_sizes, workload
 
     fixed = ("images", "prompt_tokens", "text_share", "reuse")
     if trace and (given := [key for key in fixed if more[key] is not None]):

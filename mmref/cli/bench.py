@@ -67,11 +67,11 @@ def bench(
     from rich.console import Console
     from rich.progress import Progress
 
-    from mmref.clients.bench.report import Report, read_report
-    from mmref.clients.bench.run import Bench, Level, parse_levels
-    from mmref.clients.bench.show import show
-    from mmref.clients.bench.trace import read_trace
-    from mmref.clients.bench.workload import Targets
+    from mmref.tools.bench.report import BenchReport, read_report
+    from mmref.tools.bench.run import Bench, Level, parse_levels
+    from mmref.tools.bench.show import show
+    from mmref.tools.bench.trace import read_trace
+    from mmref.tools.bench.workload import Targets
 
     shape = {"images": images, "video_seconds": video_seconds, "audio_seconds": audio_seconds, "reuse": reuse}
     lengths = {"prompt_tokens": prompt_tokens, "output_tokens": output_tokens, "text_share": text_share}
@@ -103,7 +103,7 @@ def bench(
 
     sources = [saved[url].runs if url in saved else next(timed) for url in urls]
     uses = Counter(name for runs in sources for name in {run.label for run in runs})
-    report = Report(t.targets(first_token_ms, per_token_ms, saved[files[0]].targets if files else Targets()), [])
+    report = BenchReport(t.targets(first_token_ms, per_token_ms, saved[files[0]].targets if files else Targets()), [])
     for index, (url, runs) in enumerate(zip(urls, sources, strict=True)):
         for run in runs:
             # Layouts that were started one after another have the same address, so their files tell them apart.

@@ -9,7 +9,7 @@ import typer
 from mmref.errors import UserError
 
 if TYPE_CHECKING:
-    from mmref.backends.check import Report
+    from mmref.tools.check import CheckReport
 
 PARTS = ("findings", "warnings", "unchecked", "rewritten", "commands")
 
@@ -23,9 +23,9 @@ def check(
 
     Exits with 0 when clean, 1 on findings, and 2 when a file cannot be read or written.
     """
-    from mmref.backends.check import check_file
+    from mmref.tools.check import check_file
 
-    reports: dict[Path, Report] = {}
+    reports: dict[Path, CheckReport] = {}
     errors = []
     for path in dict.fromkeys(files):
         try:
@@ -46,7 +46,7 @@ def check(
     raise typer.Exit(2 if errors else int(any(report.findings for report in reports.values())))
 
 
-def _lines(reports: "dict[Path, Report]") -> list[str]:
+def _lines(reports: "dict[Path, CheckReport]") -> list[str]:
     lines = []
     for path, report in reports.items():
         lines += [f"{path}:{each.line}: fixed: {each.message}" for each in report.rewritten]

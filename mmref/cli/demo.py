@@ -5,13 +5,13 @@ from typing import Annotated
 
 from typer import Option
 
-from mmref.cli._common import DeviceOption, Dtype, DtypeOption
+from mmref.cli._common import DeviceOption, Dtype, DtypeOption, require_server
 from mmref.errors import UserError
 from mmref.topology import PATTERNS, Pattern
 
 
 def demo(
-    image: Annotated[Path | None, Option(help="Ask about this picture, in place of one that the demo draws.")] = None,
+    image: Annotated[Path | None, Option(help="Ask about this image, in place of one that the demo draws.")] = None,
     pattern: Annotated[str, Option(help="EPD, E/PD, E/P/D, EP/D, or all to compare them.")] = "E/P/D",
     question: Annotated[str, Option(help="What to ask.")] = "Describe this picture in one sentence.",
     model: Annotated[
@@ -20,7 +20,8 @@ def demo(
     device: DeviceOption = "auto",
     dtype: DtypeOption = Dtype.auto,
 ) -> None:
-    """Start a pattern, ask about a picture, and show the answer and where the time went."""
+    """Start a pattern, ask about an image, and show the answer and where the time went."""
+    require_server("`mmref demo`")
     import base64
     from contextlib import AsyncExitStack
     from typing import Any
@@ -30,16 +31,16 @@ def demo(
     from rich.console import Console
 
     from mmref.cli._common import log_to_console, spinner
-    from mmref.cli._show import comparison, demo_picture, timeline
-    from mmref.serving.server import Deployment
-    from mmref.settings import Settings
+    from mmref.cli._show import comparison, demo_image, timeline
+    from mmref.server.runtime.local.server import LocalServer
+    from mmref.server.settings import Settings
 
     patterns = PATTERNS if pattern.lower() == "all" else [Pattern.parse(pattern)]
-    url = f"data:;base64,{base64.b64encode(_read_picture(image) if image else demo_picture()).decode()}"
+    url = f"data:;base64,{base64.b64encode(_read_image(image) if image else demo_image()).decode()}"
     content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": question}]
     request = {"messages": [{"role": "user", "content": content}], "temperature": 0, "max_tokens": 64}
 
-    async def ask(deployment: Deployment) -> Any:
+    async def ask(deployment: LocalServer) -> Any:
         async with AsyncExitStack() as stack:
             with spinner("Loading the model"):
                 await stack.enter_async_context(deployment.running())
@@ -51,10 +52,10 @@ def demo(
     console, answers = Console(markup=False, highlight=False), {}
     for each in patterns:
         settings = Settings(model, str(each), enable_multimodal=True, device=device, dtype=dtype.value)
-        answer = answers[str(each)] = uvloop.run(ask(Deployment(settings, "127.0.0.1", 0)))
+        answer = answers[str(each)] = uvloop.run(ask(LocalServer(settings, "127.0.0.1", 0)))
         if "error" in answer:
             raise UserError(answer["error"]["message"])
-        console.print(f"\nPicture:  {image or 'a red circle and a blue square above the word HELLO'}")
+        console.print(f"\nImage:  {image or 'a red circle and a blue square above the word HELLO'}")
         console.print(f"Question: {question}")
         console.print(f"Answer:   {answer['choices'][0]['message']['content'].strip()}\n", style="bold")
         console.print(timeline(str(each), answer), "")
@@ -62,9 +63,9 @@ def demo(
         console.print(comparison(answers))
 
 
-def _read_picture(path: Path) -> bytes:
+def _read_image(path: Path) -> bytes:
     from mmref.errors import RequestError
-    from mmref.media.image import image_size
+    from mmref.server.media.image import image_size
 
     try:
         image_size(data := path.read_bytes())

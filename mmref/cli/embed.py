@@ -7,7 +7,15 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from mmref.cli._common import DeviceOption, Dtype, DtypeOption, Model, ProcessorOption, processor_options
+from mmref.cli._common import (
+    DeviceOption,
+    Dtype,
+    DtypeOption,
+    Model,
+    ProcessorOption,
+    processor_options,
+    require_server,
+)
 from mmref.errors import RequestError, UserError
 from mmref.files import standard_stream, write_whole
 
@@ -21,7 +29,7 @@ class Kind(StrEnum):
 def embed(
     model: Model,
     file: Annotated[
-        Path, Argument(help="A picture, video or sound; or embeddings of your own, as .pt or .safetensors.")
+        Path, Argument(help="An image, video or sound; or embeddings of your own, as .pt or .safetensors.")
     ],
     output: Annotated[Path, Option("--output", "-o", help="The safetensors file to write.")],
     modality: Annotated[Kind | None, Option(help="What FILE holds, if its name does not say.")] = None,
@@ -30,7 +38,8 @@ def embed(
     dtype: DtypeOption = Dtype.auto,
 ) -> None:
     """Write one item's embeddings, for a server with --enable-mm-embeds."""
-    from mmref.models.download import find_checkpoint
+    require_server("`mmref embed`")
+    from mmref.server.models.download import find_checkpoint
 
     options = processor_options(mm_processor_kwargs)
     try:
@@ -39,7 +48,7 @@ def embed(
             raise UserError(f"the output would overwrite {file}")
         folder = find_checkpoint(model)
         os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-        from mmref.encode.offline import embed_file
+        from mmref.server.encoder.offline import embed_file
 
         embeddings = embed_file(folder, file.name, data, modality and modality.value, options, device, dtype.value)
     except OSError as error:

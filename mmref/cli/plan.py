@@ -47,13 +47,13 @@ def plan(
     from rich.console import Console
 
     from mmref.cli._common import processor_options
-    from mmref.clients.bench.report import read_report
-    from mmref.clients.bench.trace import read_trace
-    from mmref.clients.bench.workload import Targets
-    from mmref.planner import show
-    from mmref.planner.hardware import Cluster
-    from mmref.planner.plan import Planner
-    from mmref.planner.presets import find_model
+    from mmref.cli._model import find_model
+    from mmref.tools.bench.report import read_report
+    from mmref.tools.bench.trace import read_trace
+    from mmref.tools.bench.workload import Targets
+    from mmref.tools.plan import show
+    from mmref.tools.plan.hardware import Cluster
+    from mmref.tools.plan.plan import Planner
 
     media = {"images": images, "video_seconds": video_seconds, "audio_seconds": audio_seconds, "reuse": reuse}
     text = {"prompt_tokens": prompt_tokens, "output_tokens": output_tokens, "text_share": text_share}

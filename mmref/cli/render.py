@@ -28,8 +28,8 @@ def render(
     ] = None,
 ) -> None:
     """Print a launch script, a Slurm job or a DynamoGraphDeployment."""
-    from mmref.backends.render import Options, render
-    from mmref.backends.render.options import extra_flags, sizes
+    from mmref.tools.render import Options, render
+    from mmref.tools.render.options import extra_flags, sizes
     from mmref.topology import Pattern
 
     layout = Pattern.parse(pattern)

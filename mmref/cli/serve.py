@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
-from mmref.cli._common import DeviceOption, Dtype, DtypeOption, Model, ProcessorOption
+from mmref.cli._common import DeviceOption, Dtype, DtypeOption, Model, ProcessorOption, require_server
 from mmref.errors import UserError
 
 INPUT, WORKERS, LOAD = "What requests may hold", "Workers", "Load and deadlines"
@@ -22,7 +22,7 @@ def serve(
         str | None, Option(envvar="MMREF_API_KEY", help="Require this bearer token everywhere but /health.")
     ] = None,
     enable_multimodal: Annotated[
-        bool, Option("--enable-multimodal", help="Take pictures, video and audio.", rich_help_panel=INPUT)
+        bool, Option("--enable-multimodal", help="Take images, video and audio.", rich_help_panel=INPUT)
     ] = False,
     enable_mm_embeds: Annotated[
         bool, Option("--enable-mm-embeds", help="Also take precomputed embeddings.", rich_help_panel=INPUT)
@@ -74,6 +74,7 @@ def serve(
     ] = 60,
 ) -> None:
     """Serve a model behind OpenAI's API. SIGTERM lets requests finish; Ctrl-C stops at once."""
+    require_server("`mmref serve`")
     import asyncio
     import logging
     import signal
@@ -81,8 +82,8 @@ def serve(
     import uvloop
 
     from mmref.cli._common import log_to_console, processor_options, spinner
-    from mmref.serving.server import Deployment
-    from mmref.settings import Settings
+    from mmref.server.runtime.local.server import LocalServer
+    from mmref.server.settings import Settings
     from mmref.topology import Pattern
 
     if enable_mm_embeds and not enable_multimodal:
@@ -114,7 +115,7 @@ def serve(
     )
     log_to_console()
     logger = logging.getLogger(__name__)
-    deployment = Deployment(settings, host, port, api_key and api_key.strip())
+    deployment = LocalServer(settings, host, port, api_key and api_key.strip())
     if not enable_multimodal:
         logger.info("text only: requests with media get a 400 unless you pass --enable-multimodal")
 

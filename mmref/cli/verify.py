@@ -24,7 +24,7 @@ def verify(
     api_key: Annotated[str | None, Option(envvar="MMREF_API_KEY", help="The endpoint's bearer token.")] = None,
     baseline_api_key: Annotated[str | None, Option(help="The baseline's token, if it has another.")] = None,
     media_host: Annotated[
-        str | None, Option(help="This machine's address as the endpoint sees it, to serve pictures by URL.")
+        str | None, Option(help="This machine's address as the endpoint sees it, to serve images by URL.")
     ] = None,
     eos_token_id: Annotated[
         int | None, Option(min=0, help="A token that ends the model's answers, to force as the first.")
@@ -42,12 +42,12 @@ def verify(
     from rich.console import Console
     from rich.live import Live
 
-    from mmref.clients.endpoint import connect
-    from mmref.clients.verify import show
-    from mmref.clients.verify.probes import select
-    from mmref.clients.verify.report import Reference, Report, read_reference
-    from mmref.clients.verify.run import live_reference, run
-    from mmref.clients.verify.session import Session
+    from mmref.tools.endpoint import connect
+    from mmref.tools.verify import show
+    from mmref.tools.verify.probes import select
+    from mmref.tools.verify.report import Reference, VerifyReport, read_reference
+    from mmref.tools.verify.run import live_reference, run
+    from mmref.tools.verify.session import Session
 
     probes = select(only or (), skip or ())
     names = [probe.name for probe in probes]
@@ -70,13 +70,13 @@ def verify(
             with errors.status("Asking the baseline"):
                 return await live_reference(Session(endpoint, drawn))
 
-    async def probe() -> Report:
+    async def probe() -> VerifyReport:
         async with connect(url, api_key, model, timeout) as endpoint:
             session = Session(endpoint, drawn, media_host, eos_token_id)
             session.baseline = None if baseline is None else await trusted(baseline)
             with Live(console=errors, transient=True) as live:
 
-                def progress(report: Report) -> None:
+                def progress(report: VerifyReport) -> None:
                     done = len(report.probes)
                     if errors.is_terminal:
                         live.update(show.table(report, names[done:]))

@@ -8,11 +8,11 @@ from tests.support.threaded import WorkerTask
 
 
 def test_the_demo_shows_each_pattern_and_compares_them(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr("mmref.serving.supervisor.WorkerProcess", WorkerTask)
-    blotches(1).save(picture := tmp_path / "[red] picture.png")
-    arguments = ["demo", "--pattern", "all", "--model", tiny("idefics3"), "--image", picture, "--device", "cpu"]
+    monkeypatch.setattr("mmref.server.runtime.local.supervisor.WorkerProcess", WorkerTask)
+    blotches(1).save(image := tmp_path / "[red] image.png")
+    arguments = ["demo", "--pattern", "all", "--model", tiny("idefics3"), "--image", image, "--device", "cpu"]
     output = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False, env={"COLUMNS": "200"}).stdout
-    assert "[red] picture.png" in output
+    assert "[red] image.png" in output
     assert re.findall(r"(?m)^ transfer +(\w+) .* (embeddings|kv),", output) == [
         ("PD0", "embeddings"),
         ("P0", "embeddings"),

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from mmref.models.download import find_checkpoint
+from mmref.server.models.download import find_checkpoint
 from tests.support.server import SMOLVLM, Server
 
 
@@ -27,7 +27,7 @@ def assert_one_line(result, cause):
         (["serve", "m", "--pattern", "P/E/D"], "is not a pattern"),
         (["serve", "m", "--mm-processor-kwargs", "{do_image_splitting: false}"], "Invalid JSON"),
         (["serve", "m", "--api-key", ""], "--api-key is empty"),
-        (["demo", "--image", __file__], "not a picture"),
+        (["demo", "--image", __file__], "not an image"),
         (["demo", "--image", "absent.png"], "No such file"),
     ],
 )
@@ -61,6 +61,6 @@ def test_the_server_starts_with_every_file_system_read_only():
         assert "not using" not in server.log
 
 
-def test_the_front_imports_no_torch():
-    code = "import sys, mmref.cli, mmref.serving.server; sys.exit('torch' in sys.modules)"
+def test_the_frontend_imports_no_torch():
+    code = "import sys, mmref.cli, mmref.server.runtime.local.server; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -15,10 +15,10 @@ from pathlib import Path
 import yaml
 from typer.testing import CliRunner
 
-from mmref.backends.check import check_text
 from mmref.cli import app
 from mmref.errors import RequestError
-from mmref.serving.schema import ChatRequest
+from mmref.server.frontend.schema import ChatRequest
+from mmref.tools.check import check_text
 
 SHELLCHECK = Path(sysconfig.get_path("scripts"), "shellcheck")
 SHELL = {"bash", "sh", "console"}

@@ -12,10 +12,11 @@ from functools import cache
 from importlib import metadata
 from xml.etree import ElementTree
 
-from mmref.backends import catalogue, evidence
-from mmref.backends.check import check_text
-from mmref.backends.snapshots import holds, pins, snapshots
-from mmref.serving.api import openapi
+from mmref.server.frontend.api import openapi
+from mmref.tools import catalogue
+from mmref.tools.catalogue import evidence
+from mmref.tools.catalogue.snapshots import holds, pins, snapshots
+from mmref.tools.check import check_text
 from tests.docs.pages import ROOT
 
 BACKENDS = {"vLLM": "vllm", "SGLang": "sglang", "TensorRT-LLM": "trtllm", "mmref": "mmref"}
@@ -109,7 +110,7 @@ def of_modality(backend, pattern, modality):
     workers, level = pattern.split("/"), of_pattern(backend, pattern)
     if level == "no":
         return "no"
-    level = level if modality == "image" else "parsed"  # the recorded runs send pictures
+    level = level if modality == "image" else "parsed"  # the recorded runs send images
     if backend.startswith("mmref"):
         return f"{workers[0]} {level}" if f"{modality}_url" in own_parts() else "no"
     encoder, prefiller = READERS[backend]

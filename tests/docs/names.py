@@ -7,9 +7,9 @@ from urllib.parse import unquote, urlsplit
 from myst_parser.mdit_to_docutils.base import default_slugify
 from typer.main import get_command
 
-from mmref.backends.snapshots import pins, snapshots
-from mmref.backends.snapshots.old import OLD
 from mmref.cli import app
+from mmref.tools.catalogue.snapshots import pins, snapshots
+from mmref.tools.catalogue.snapshots.old import OLD
 from tests.docs.blocks import scripts
 from tests.docs.pages import PARSER, ROOT
 

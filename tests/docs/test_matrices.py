@@ -5,10 +5,9 @@ import pytest
 from markdown_it import MarkdownIt
 from mdit_py_plugins.attrs import attrs_plugin
 
-from mmref.backends import evidence
-from mmref.backends.catalogue import BACKENDS, MODALITIES, Encoding, Support, cited_symbols
-from mmref.backends.snapshots import citation, holds, symbols
-from mmref.sphinxext import matrices
+from handbook import matrices
+from mmref.tools.catalogue import BACKENDS, MODALITIES, Encoding, Support, cited_symbols, evidence
+from mmref.tools.catalogue.snapshots import citation, holds, symbols
 from mmref.topology import PATTERNS
 from tests.docs.cells import shown, wrong_cells
 

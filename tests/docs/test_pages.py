@@ -2,7 +2,7 @@ import subprocess
 
 import pytest
 
-from mmref.backends.snapshots import pins
+from mmref.tools.catalogue.snapshots import pins
 from tests.docs import blocks, names
 from tests.docs.pages import ROOT, Page, all_pages
 

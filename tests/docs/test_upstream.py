@@ -4,9 +4,9 @@ import ast
 
 import pytest
 
-from mmref.backends.snapshots import pins
+from mmref.maintain.snapshots.environments import environments
+from mmref.tools.catalogue.snapshots import pins
 from tests.docs.pages import ROOT, Page
-from tests.upstream.environments import environments
 
 pytestmark = pytest.mark.upstream
 

@@ -3,7 +3,7 @@ import re
 import pytest
 import yaml
 
-from mmref.backends.snapshots import PINS
+from mmref.tools.catalogue.snapshots import PINS
 from tests.docs.pages import ROOT
 
 WORKFLOWS = ROOT / ".github" / "workflows"

@@ -7,7 +7,7 @@ import transformers as tf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 CONTEXT = 2048
-WINDOW = 24  # of sliding and chunked layers: shorter than any prompt with a picture
+WINDOW = 24  # of sliding and chunked layers: shorter than any prompt with an image
 
 # Merges such as ":\n" and " You" make an expansion's edges join the text around it, as real vocabularies do.
 CORPUS = [argparse.__doc__, *["User: You are provided the following frames.\n\nFrame from 00:01:\n\n What is"] * 9]
@@ -29,7 +29,7 @@ def _tokenizer(specials, adds_bos=False, **named):
 
 
 def _template(start="<bos>", by_modality=False, **pads):
-    """`by_modality` puts pictures, then videos, before a message's text, as LLaVA's templates do."""
+    """`by_modality` puts images, then videos, before a message's text, as LLaVA's templates do."""
     writes = {**pads, "text": "{{ part.text }}"}
     cases = [f"{{% if part.type == '{kind}' %}}{written}{{% endif %}}" for kind, written in writes.items()]
     loops = [
@@ -147,7 +147,7 @@ def _gemma3(_):
     )
     processor = tf.Gemma3Processor(images, tokenizer, _template(image="<start_of_image>"), image_seq_length=16)
     layers = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": WINDOW}
-    # As in the real ones, the picture's token lies just beyond the embedding table.
+    # As in the real ones, the image's token lies just beyond the embedding table.
     text = _text(tokenizer, head_dim=16, query_pre_attn_scalar=8, vocab_size=tokenizer.image_token_id, **layers)
     ids = {f"{name}_token_index": getattr(tokenizer, f"{name}_token_id") for name in ("boi", "eoi", "image")}
     config = {"text_config": text, "vision_config": _vision(), "mm_tokens_per_image": 16, "tie_word_embeddings": True}

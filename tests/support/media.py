@@ -86,7 +86,7 @@ class Clip:
 
 
 def part(item):
-    """The request part for a string, a picture, a clip or a sound."""
+    """The request part for a string, an image, a clip or a sound."""
     if isinstance(item, dict):
         return item
     if isinstance(item, str):

@@ -5,12 +5,12 @@ import threading
 from concurrent.futures import Future
 from unittest.mock import patch
 
-from mmref import messages as m
-from mmref.serving.process import WorkerProcess
-from mmref.serving.server import Deployment
-from mmref.settings import Settings
-from mmref.worker.build import build_worker
-from mmref.worker.wire import answer_calls
+from mmref.server import messages as m
+from mmref.server.runtime.local.process import WorkerProcess
+from mmref.server.runtime.local.server import LocalServer
+from mmref.server.runtime.local.wire import answer_calls
+from mmref.server.settings import Settings
+from mmref.server.worker.build import build_worker
 from tests.support.server import Client
 
 
@@ -27,12 +27,12 @@ class WorkerTask(WorkerProcess):
 
 
 class ThreadedServer(Client):
-    """The real front, workers, sockets and transports. Use it as a context manager."""
+    """The real frontend, workers, sockets and transports. Use it as a context manager."""
 
     def __init__(self, model, pattern="EPD", api_key=None, **settings):
         defaults = {"enable_multimodal": True, "dtype": "float32", "device": "cpu", "kv_cache_tokens": 8192}
-        with patch("mmref.serving.supervisor.WorkerProcess", WorkerTask):
-            self.deployment = Deployment(Settings(str(model), pattern, **defaults | settings), "127.0.0.1", 0, api_key)
+        with patch("mmref.server.runtime.local.supervisor.WorkerProcess", WorkerTask):
+            self.deployment = LocalServer(Settings(str(model), pattern, **defaults | settings), "127.0.0.1", 0, api_key)
         super().__init__(self.deployment.url)
         self._ready, self._done = Future(), Future()
         self._thread = threading.Thread(target=lambda: asyncio.run(self._run()), daemon=True)

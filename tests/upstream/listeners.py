@@ -21,7 +21,7 @@ import httpx
 import psutil
 from PIL import Image
 
-from tests.upstream.peers import URL
+from mmref.maintain.evidence.peers import URL
 
 
 def media(kind, level):

@@ -11,10 +11,10 @@ import jsonschema
 import pytest
 import yaml
 
-from mmref.backends.catalogue import BACKENDS
-from mmref.backends.render import Options, render
-from mmref.backends.render.examples import ENGINES
-from tests.upstream.environments import verdicts
+from mmref.maintain.examples import ENGINES
+from mmref.maintain.snapshots.environments import verdicts
+from mmref.tools.catalogue import BACKENDS
+from mmref.tools.render import Options, render
 
 pytestmark = pytest.mark.upstream
 

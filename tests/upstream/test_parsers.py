@@ -10,17 +10,17 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from mmref.backends.catalogue import Symbol
-from mmref.backends.check import check_text
-from mmref.backends.check.deployment import EXCLUDES, NEEDS
-from mmref.backends.snapshots import pins, snapshots
-from mmref.backends.snapshots.old import OLD, SGLANG_ALONE
 from mmref.cli import app
 from mmref.errors import UserError
-from tests.upstream import symbols
+from mmref.maintain.snapshots import symbols
+from mmref.maintain.snapshots.entry_points import COMMANDS
+from mmref.maintain.snapshots.environments import environments, verdicts
+from mmref.tools.catalogue import Symbol
+from mmref.tools.catalogue.snapshots import pins, snapshots
+from mmref.tools.catalogue.snapshots.old import OLD, SGLANG_ALONE
+from mmref.tools.check import check_text
+from mmref.tools.check.deployment import EXCLUDES, NEEDS
 from tests.upstream.argv import started_by
-from tests.upstream.entry_points import COMMANDS
-from tests.upstream.environments import environments, verdicts
 
 pytestmark = pytest.mark.upstream
 

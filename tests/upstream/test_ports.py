@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from mmref.backends.render import Options, render
+from mmref.maintain.evidence.peers import PEER, QWEN_2_5, QWEN_AUDIO, SGLANG_PEER, SMOLVLM, folder_of, in_peer, install
+from mmref.tools.render import Options, render
 from mmref.topology import PATTERNS
-from tests.upstream.peers import PEER, QWEN_2_5, QWEN_AUDIO, SGLANG_PEER, SMOLVLM, folder_of, in_peer, install
 
 pytestmark = [pytest.mark.upstream, pytest.mark.timeout(1800)]
 

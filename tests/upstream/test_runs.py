@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.upstream.runs import run_isolated
+from mmref.maintain.evidence.runs import run_isolated
 
 pytestmark = pytest.mark.upstream
 

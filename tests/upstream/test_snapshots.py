@@ -2,10 +2,10 @@
 
 import pytest
 
-from mmref.backends import snapshots
-from tests.upstream import symbols
-from tests.upstream.environments import engines_of, environments
-from tests.upstream.snapshot import as_text, record_of
+from mmref.maintain.snapshots import symbols
+from mmref.maintain.snapshots.__main__ import as_text, record_of
+from mmref.maintain.snapshots.environments import engines_of, environments
+from mmref.tools.catalogue import snapshots
 
 pytestmark = pytest.mark.upstream
 
@@ -16,7 +16,7 @@ ENVIRONMENTS = environments(snapshots.pins())
 def test_snapshot_matches_the_real_parsers(name):
     committed = (snapshots.DATA / f"{name}.json").read_text().splitlines()
     taken = as_text(record_of(ENVIRONMENTS[name])).splitlines()
-    assert set(committed) ^ set(taken) == set(), "run `python -m tests.upstream.snapshot`"
+    assert set(committed) ^ set(taken) == set(), "run `python -m mmref.maintain.snapshots`"
     assert len(committed) == len(taken)
 
 
@@ -29,4 +29,4 @@ def test_wheels_hold_every_cited_symbol():
     faults = symbols.faults(ENVIRONMENTS)
     assert faults
     assert {citation: why for citation, why in faults.items() if why} == {}
-    assert snapshots.symbols() == dict.fromkeys(faults, True), "run `python -m tests.upstream.snapshot symbols`"
+    assert snapshots.symbols() == dict.fromkeys(faults, True), "run `python -m mmref.maintain.snapshots symbols`"

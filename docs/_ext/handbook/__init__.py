@@ -1,0 +1,50 @@
+"""What the site draws from the code: diagrams, matrices, flag tables and reference pages."""
+
+from collections.abc import Callable
+
+from sphinx.application import Sphinx
+from sphinx.highlighting import lexer_classes
+from sphinx.util.typing import ExtensionMetadata
+
+from handbook import cli, deployments, http, matrices, performance, planning, runs
+from handbook.markdown import directive
+from handbook.picker import setup_picker
+from handbook.redirects import check_redirects
+
+# Each is a directive: `flag_table("vllm")` writes `{flag-table} vllm`.
+WRITERS: list[Callable[..., str]] = [
+    cli.cli_reference,
+    deployments.deployment,
+    deployments.flag_table,
+    deployments.key_files,
+    deployments.pattern,
+    deployments.pitfall,
+    http.http_reference,
+    matrices.backend_matrix,
+    matrices.grounds,
+    matrices.input_matrix,
+    matrices.input_table,
+    matrices.modality_matrix,
+    matrices.pattern_matrix,
+    matrices.standalone_matrix,
+    performance.measured,
+    performance.measured_plot,
+    planning.gpu_table,
+    planning.plan_output,
+    planning.preset_list,
+    planning.published_gains,
+    runs.baseline_results,
+    runs.probe_failures,
+    runs.probe_matrix,
+    runs.recorded_runs,
+]
+
+
+def setup(app: Sphinx) -> ExtensionMetadata:
+    app.setup_extension("sphinx_reredirects")
+    app.connect("env-check-consistency", check_redirects)
+    app.add_lexer("output", lexer_classes["none"])  # type: ignore[arg-type]
+    setup_picker(app)
+    for write in WRITERS:
+        app.add_directive(write.__name__.replace("_", "-"), directive(write))
+    return {"parallel_read_safe": True}

@@ -1,0 +1,164 @@
+"""A shape and a token count from a checkpoint's config and processor. The model is built without memory behind it."""
+
+import json
+import math
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import snapshot_download
+from msgspec.structs import replace
+from transformers import AutoModelForMultimodalLM
+
+from mmref.errors import RequestError, UserError
+from mmref.server.models.checkpoint import Checkpoint
+from mmref.server.models.download import FILES, find_checkpoint
+from mmref.server.models.loading import part_of
+from mmref.server.models.preprocess import DEFAULT_FPS, MIN_AUDIO_SECONDS, Preprocessor, max_frames
+from mmref.tools.bench.workload import Item
+from mmref.tools.plan.media import FrameSampling, Grid, Model, Patches
+from mmref.tools.plan.shape import Experts, Shape, TowerShape
+
+TOKENIZER = ("tokenizer.json", "tokenizer_config.json")
+
+
+def read_model(name: str, options: dict[str, Any]) -> Model:
+    folder = find_checkpoint(name if Path(name).expanduser().is_dir() else _download_settings(name))
+    try:
+        checkpoint = Checkpoint(folder)
+    except (OSError, ValueError, AttributeError, KeyError, TypeError) as error:
+        # Without these files transformers makes an empty tokenizer, over which each processor fails in its own way.
+        if not all((folder / file).exists() for file in TOKENIZER):
+            raise UserError(f"{name} lacks its tokenizer: it needs {' and '.join(TOKENIZER)}") from None
+        raise UserError(f"cannot read the processor of {name}: {' '.join(str(error).split())[:200]}") from None
+    quantisation = json.loads((folder / "config.json").read_bytes()).get("quantization_config")
+    shape = replace(shape_of(checkpoint.config), fp8_block=_fp8_block(quantisation))
+    if checkpoint.family.grids:
+        return Model(name, shape, partial(_grid(checkpoint).count, options, shape.context))
+    count = _sound if "audio" in checkpoint.family.modalities else partial(_tiles, options=options)
+    return Model(name, shape, cache(partial(count, checkpoint)))
+
+
+def _download_settings(name: str) -> str:
+    try:
+        files = [pattern for pattern in FILES if not pattern.endswith("safetensors")]
+        return str(snapshot_download(name, allow_patterns=files, ignore_patterns=["*/*"]))
+    except (OSError, ValueError):
+        raise UserError(f"{name!r} is not a preset, a folder, or a model that can be had from huggingface.co") from None
+
+
+def _fp8_block(quantisation: dict[str, Any] | None) -> int:
+    if not quantisation:
+        return 0
+    if (method := quantisation.get("quant_method")) != "fp8":
+        raise UserError(f"the planner knows bfloat16 and FP8 checkpoints, and this one is quantised by {method!r}")
+    return int((quantisation.get("weight_block_size") or [1])[0])
+
+
+def shape_of(config: Any) -> Shape:
+    with torch.device("meta"):
+        model = AutoModelForMultimodalLM.from_config(config)
+    sizes = {name: weight.numel() for name, weight in model.named_parameters()}
+    language = sum(size for name, size in sizes.items() if part_of(name) == "language")
+    table, head = model.get_input_embeddings().weight, model.get_output_embeddings().weight
+    text = config.get_text_config()
+
+    def setting(*names: str) -> int:
+        return next((int(value) for name in names if (value := getattr(text, name, None))), 0)
+
+    experts, mlp_width = Experts(), setting("intermediate_size")
+    if routed := sum(size for name, size in sizes.items() if ".experts." in name):
+        count, width = (
+            setting("num_experts", "num_local_experts"),
+            setting("moe_intermediate_size", "intermediate_size"),
+        )
+        experts = Experts(routed, count, text.num_experts_per_tok, width)
+        mlp_width = setting("shared_expert_intermediate_size", "intermediate_size_mlp")
+    kinds = getattr(text, "layer_types", None) or []
+    windowed = kinds.count("sliding_attention") + kinds.count("chunked_attention")
+    keys = setting("linear_num_key_heads") * setting("linear_key_head_dim")
+    values = setting("linear_num_value_heads") * setting("linear_value_head_dim")
+    deepstack = getattr(getattr(config, "vision_config", None), "deepstack_visual_indexes", None) or ()
+    return Shape(
+        model_type=config.model_type,
+        tower=_tower(model, sum(sizes.values()) - language),
+        parameters=language,
+        table_parameters=table.numel() + (head is not table) * head.numel(),
+        head_parameters=head.numel(),
+        experts=experts,
+        mlp_width=mlp_width,
+        width=text.hidden_size,
+        feature_width=text.hidden_size * (1 + len(deepstack)),
+        layers=text.num_hidden_layers,
+        heads=text.num_attention_heads,
+        kv_heads=text.num_key_value_heads,
+        head_size=setting("head_dim") or text.hidden_size // text.num_attention_heads,
+        context=text.max_position_embeddings,
+        windowed_layers=windowed,
+        window=setting("attention_chunk_size", "sliding_window") if windowed else 0,
+        recurrent_layers=kinds.count("linear_attention"),
+        state_numbers=(
+            (2 * keys + values) * setting("linear_conv_kernel_dim"),
+            values * setting("linear_key_head_dim"),
+        ),
+    )
+
+
+def _tower(model: Any, parameters: int) -> TowerShape:
+    tower = model.get_encoder("audio" if hasattr(model.config, "audio_config") else "image")
+    layers = max((module for module in tower.modules() if isinstance(module, torch.nn.ModuleList)), key=len)
+    config = tower.config
+    width = getattr(config, "embed_dim", None) or getattr(config, "d_model", None) or config.hidden_size
+    plain = TowerShape(parameters, sum(weight.numel() for weight in layers.parameters()), len(layers), width)
+    if (full := getattr(config, "fullatt_block_indexes", None)) is None:
+        return plain
+    return replace(
+        plain, windowed_layers=len(layers) - len(full), window=(config.window_size // config.patch_size) ** 2
+    )
+
+
+def _sampling(checkpoint: Checkpoint) -> FrameSampling:
+    return FrameSampling(
+        getattr(checkpoint.processor.video_processor, "fps", None) or DEFAULT_FPS, max_frames(checkpoint)
+    )
+
+
+def _grid(checkpoint: Checkpoint) -> Grid:
+    images, videos = checkpoint.processor.image_processor, checkpoint.processor.video_processor
+    return Grid(
+        images.patch_size,
+        images.merge_size,
+        videos.temporal_patch_size,
+        (images.size.shortest_edge, images.size.longest_edge),
+        (videos.size.shortest_edge, videos.size.longest_edge),
+        checkpoint.family.bounds_whole_video,
+        _sampling(checkpoint),
+    )
+
+
+def _tiles(checkpoint: Checkpoint, item: Item, backend: str, options: dict[str, Any]) -> Patches:
+    assert item.size
+    vision, processor = checkpoint.config.vision_config, checkpoint.processor
+    patches, frames = (vision.image_size // vision.patch_size) ** 2, 1
+    fixed = getattr(processor, "image_seq_len", None) or getattr(processor, "image_seq_length", None)
+    per_tile = fixed or round(patches * getattr(vision, "pixel_shuffle_ratio", 1) ** 2)
+    if item.kind == "video":
+        tiles = frames = _sampling(checkpoint).with_options(options).frames(item.seconds, backend)
+        tokens = frames * (fixed or patches // checkpoint.config.spatial_pool_stride**2)
+    else:
+        try:
+            tokens = Preprocessor(checkpoint, torch.bfloat16).count_rows(*item.size, options)
+        except RequestError as error:
+            raise UserError(error.message) from None
+        tiles = math.ceil(tokens / per_tile)
+    return Patches(tokens, tiles, patches, frames * math.prod(item.size) + tiles * vision.image_size**2)
+
+
+def _sound(checkpoint: Checkpoint, item: Item, _backend: str) -> Patches:
+    """The tower always runs on a whole padded clip. Its convolution and its pooling each halve the time axis."""
+    extractor = checkpoint.processor.feature_extractor
+    if item.seconds > extractor.chunk_length:
+        raise UserError(f"this model takes at most {extractor.chunk_length} s of sound an item")
+    frames = math.ceil(round(max(item.seconds, MIN_AUDIO_SECONDS) * extractor.sampling_rate) / extractor.hop_length)
+    return Patches((frames + 1) // 2 // 2, 1, checkpoint.config.audio_config.max_source_positions, extractor.n_samples)

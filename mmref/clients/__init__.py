@@ -1,1 +1,0 @@
-"""Clients for any OpenAI-compatible endpoint. They need neither its weights nor torch."""

@@ -1,0 +1,1 @@
+"""Commands for contributors. They run from a checkout, and are not in the wheel."""

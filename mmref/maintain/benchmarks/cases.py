@@ -1,0 +1,97 @@
+"""The measurements. Each takes an endpoint, and returns the repeats of one figure."""
+
+import asyncio
+from random import Random
+
+from msgspec.structs import replace
+
+from mmref.tools.bench.content import fill
+from mmref.tools.bench.load import Load
+from mmref.tools.bench.report import Sample
+from mmref.tools.bench.workload import Workload
+from mmref.tools.endpoint import connect
+
+PHOTO = Workload(prompt_tokens=12, output_tokens=1)  # 1024×768, which SmolVLM cuts into 13 tiles
+ONE_TILE = {"mm_processor_kwargs": {"do_image_splitting": False}}
+PENALTIES = {"temperature": 0.8, "top_p": 0.9, "repetition_penalty": 1.1, "frequency_penalty": 0.2, "seed": 1}
+
+
+class Session:
+    """Sends both servers the same requests, whichever other rows are measured."""
+
+    def __init__(self, server):
+        self.url = server.url
+
+    def run(self, function):
+        async def main():
+            async with connect(self.url, timeout_seconds=900) as endpoint:
+                return await function(endpoint)
+
+        return asyncio.run(main())
+
+    def send(self, requests, streams=1, fields=None):
+        samples = self.run(lambda endpoint: Load(endpoint, fields or {}).concurrently(requests, streams))
+        for request, sample in zip(requests, samples, strict=True):
+            assert not sample.error, sample.error
+            assert sample.output_tokens == request.output_tokens, f"an answer of {sample.output_tokens} tokens"
+        return samples
+
+    def new(self, seed, count, workload=PHOTO, fields=None, streams=1):
+        random = Random(seed)
+        return self.send(fill(workload.requests(count, random), random), streams, fields)
+
+    def known(self, seed, count, tokens, streams=1, fields=None):
+        return self.send(questions(seed, count, tokens), streams, fields)
+
+    def warm_up(self):
+        """Also makes the known image known. An engine may compile its sampler for the second request."""
+        self.known("warm-up", 1, 8)
+        self.known("sampler", 1, 8, fields=PENALTIES)
+
+
+def questions(seed, count, tokens):
+    """New questions about the one known image."""
+    known = fill(PHOTO.requests(1, Random(0)), Random("known"))[0].body["messages"][0]["content"][0]
+    random = Random(seed)
+    requests = fill(replace(PHOTO, images=0, output_tokens=tokens).requests(count, random), random)
+    for request in requests:
+        request.body["messages"][0]["content"].insert(0, known)
+    return requests
+
+
+def first_token_ms(samples):
+    return [1000 * sample.first_token for sample in samples]
+
+
+def per_token_ms(samples):
+    return [1000 * sample.per_token for sample in samples]
+
+
+def throughput(session, seed, streams, tokens):
+    return streams * tokens / max(sample.ended for sample in session.known(seed, streams, tokens, streams))
+
+
+def longest_pause_ms(session, seed):
+    """Of a stream that runs from before a new image is sent until after it is answered."""
+    (long,), random = questions(seed, 1, 7000), Random(seed)
+    (image,) = fill(PHOTO.requests(1, random), random)
+
+    async def measure(endpoint):
+        load, stream = Load(endpoint), Sample(0)
+        task = asyncio.create_task(load.send(long, stream))
+
+        async def more_chunks():
+            enough = len(stream.chunks) + 8
+            while len(stream.chunks) < enough:
+                assert not task.done(), f"the stream ended too soon: {stream.error}"
+                await asyncio.sleep(0.02)
+
+        await more_chunks()
+        stream.chunks[:] = stream.chunks[-1:]
+        (sample,) = await load.concurrently([image], 1)
+        assert not sample.error, sample.error
+        await more_chunks()
+        task.cancel()
+        return 1000 * stream.longest_pause
+
+    return session.run(measure)

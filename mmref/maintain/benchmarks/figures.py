@@ -1,0 +1,79 @@
+"""The comparisons that `make bench` saves and the site shows."""
+
+from pathlib import Path
+from statistics import median
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+from mmref.files import write_whole
+from mmref.tools.bench.show import figure
+
+PUBLISHED = Path(__file__).parents[3] / "docs" / "reference" / "performance.json"
+
+
+class Row(Struct, frozen=True, omit_defaults=True):
+    """`ours` against `base`, each the median of its repeats.
+
+    A `time` or a `rate` gives how many times better ours is, which must reach `required`. A `share` of the base, or an
+    `error` against it, must stay within `required`.
+    """
+
+    name: str
+    unit: str
+    kind: Literal["time", "rate", "share", "error"] = "time"
+    required: float | None = None
+    goal: float | None = None
+    base: list[float] = []
+    ours: list[float] = []
+    note: str = ""
+
+    @property
+    def ratio(self) -> float | None:
+        if not (self.base and self.ours):
+            return None
+        share = median(self.ours) / median(self.base)
+        return 1 / share if self.kind == "time" else share - 1 if self.kind == "error" else share
+
+    @property
+    def met(self) -> bool | None:
+        if self.ratio is None or self.required is None:
+            return None
+        return self.ratio >= self.required if self.kind in ("time", "rate") else abs(self.ratio) <= self.required
+
+    def cells(self) -> list[str]:
+        """The name, both figures, the ratio, what is required, the goal, and the verdict."""
+        gain = self.kind in ("time", "rate")
+        ratio = "–"
+        if self.ratio is not None:
+            sign = "+" * (self.kind == "error")
+            ratio = f"{figure(self.ratio)}×" if gain else f"{self.ratio:{sign}.{2 if abs(self.ratio) < 0.1 else 0}%}"
+        within = "±" if self.kind == "error" else "≤ "
+        bounds = [(f"{at:g}×" if gain else f"{within}{at:.0%}") if at else "" for at in (self.required, self.goal)]
+        figures = [f"{figure(median(values))} {self.unit}" if values else "–" for values in (self.base, self.ours)]
+        verdict = {True: "met", False: "missed", None: "slower" * (gain and (self.ratio or 1) < 1)}[self.met]
+        return [self.name, *figures, ratio, *bounds, verdict]
+
+
+class Section(Struct):
+    sides: tuple[str, str]  # what `base` and `ours` are
+    rows: list[Row]
+    date: str
+    machine: str
+    versions: dict[str, str]
+
+    def table(self) -> list[list[str]]:
+        """A header and the rows, without the columns that are empty."""
+        lines = [["", *self.sides, "Ratio", "Required", "Goal", ""], *(row.cells() for row in self.rows)]
+        kept = [index for index in range(len(lines[0])) if any(line[index].strip("–") for line in lines[1:])]
+        return [[line[index] for index in kept] for line in lines]
+
+
+def read_sections(path: Path) -> dict[str, Section]:
+    return msgspec.json.decode(path.read_bytes(), type=dict[str, Section]) if path.exists() else {}
+
+
+def merge_sections(path: Path, sections: dict[str, Section]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_whole(path, msgspec.json.format(msgspec.json.encode(read_sections(path) | sections), indent=1) + b"\n")

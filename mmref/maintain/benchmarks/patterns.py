@@ -1,0 +1,58 @@
+"""mmref against itself: what a split costs a lone request, and what it buys on equal cores."""
+
+import os
+
+from msgspec.structs import replace
+
+from mmref.maintain.benchmarks import cases as c
+from mmref.maintain.benchmarks.figures import Row
+from mmref.topology import PATTERNS
+from tests.support.server import SMOLVLM
+
+LONE = replace(c.PHOTO, output_tokens=32)
+MIXED = replace(c.PHOTO, output_tokens=48, text_share=0.5)
+
+
+def splitting(rig):
+    samples = {}
+    for name in (pattern.name for pattern in PATTERNS):
+        with rig.mmref(SMOLVLM, pattern=name) as server:
+            session = c.Session(server)
+            session.new("warm-up", 1, replace(LONE, output_tokens=4), c.ONE_TILE)
+            samples[name] = session.new("lone", 3, LONE)
+
+    def whole_ms(name):
+        return [1000 * (sample.ended - sample.sent) for sample in samples[name]]
+
+    whole = whole_ms("EPD")
+    rows = [Row(f"Lone request in {n}", "ms", "share", 1.15, None, whole, whole_ms(n)) for n in samples if n != "EPD"]
+    for name, own in samples.items():
+        for stage in (stage for stage in own[0].stages if stage.endswith("transfer")):
+            spent = [1000 * sample.stages[stage] for sample in own]
+            label = f"{stage[0].upper()}{stage[1:]} in {name}, against its first token"
+            rows.append(Row(label, "ms", "share", 0.02, None, c.first_token_ms(own), spent))
+    return rows
+
+
+def equal_cores(rig):
+    """Two workers with half the cores each, under the same four streams."""
+    figures = []
+    for pattern in ("2EPD", "E/PD"):
+        with rig.mmref(SMOLVLM, "--threads", half_the_cores(), pattern=pattern) as server:
+            session = c.Session(server)
+            session.new("warm-up", 4, replace(MIXED, output_tokens=4), c.ONE_TILE, streams=4)
+            samples = session.new("mixed", 24, MIXED, c.ONE_TILE, streams=4)
+        figures.append(
+            {
+                ("Throughput", "requests/s", "rate"): [len(samples) / max(sample.ended for sample in samples)],
+                ("First token, with an image", "ms", "time"): c.first_token_ms(s for s in samples if s.items),
+                ("First token, text only", "ms", "time"): c.first_token_ms(s for s in samples if not s.items),
+                ("Per token", "ms", "time"): c.per_token_ms(samples),
+                ("Longest pause", "ms", "time"): [1000 * sample.longest_pause for sample in samples],
+            }
+        )
+    return [Row(*key, base=figures[0][key], ours=figures[1][key]) for key in figures[0]]
+
+
+def half_the_cores():
+    return max(1, len(os.sched_getaffinity(0)) // 2)

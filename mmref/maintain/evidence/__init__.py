@@ -1,0 +1,1 @@
+"""Running the real engines on a CPU, for the records that the site shows."""

@@ -1,0 +1,65 @@
+"""Write a tiny Qwen-VL with random weights: `tiny_qwen.py qwen2.5|qwen3 TOKENIZER_JSON FOLDER`.
+
+Dynamo's encode worker knows only Qwen's vision towers, and the smallest real one is too slow for a CPU. Its answers
+are nonsense, but they depend on the image. Run it with the engine's own Python, whose transformers will load it.
+"""
+
+import sys
+
+import torch
+import transformers
+
+TOKENS = {
+    "image_token_id": "<|image_pad|>",
+    "video_token_id": "<|video_pad|>",
+    "vision_start_token_id": "<|vision_start|>",
+    "vision_end_token_id": "<|vision_end|>",
+}
+TEMPLATE = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n"
+    "{% if message.content is string %}{{ message.content }}{% else %}{% for part in message.content %}"
+    "{% if part.type == 'text' %}{{ part.text }}{% else %}<|vision_start|><|image_pad|><|vision_end|>{% endif %}"
+    "{% endfor %}{% endif %}<|im_end|>\n{% endfor %}<|im_start|>assistant\n"
+)
+WIDTH = 128
+
+
+def write(family, tokenizer_file, folder):
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_file=tokenizer_file, eos_token="<|im_end|>", pad_token="<|endoftext|>"
+    )
+    tokenizer.add_tokens(list(TOKENS.values()), special_tokens=True)
+    text = {
+        "vocab_size": len(tokenizer),
+        "hidden_size": WIDTH,
+        "intermediate_size": 2 * WIDTH,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 4096,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [8, 12, 12]},
+        "bos_token_id": tokenizer.pad_token_id,
+        "eos_token_id": tokenizer.eos_token_id,
+    }
+    vision = {"depth": 2, "hidden_size": WIDTH, "intermediate_size": 2 * WIDTH, "num_heads": 2}
+    vision["out_hidden_size"] = WIDTH
+    if family == "qwen2.5":
+        name, patch, video = "Qwen2_5_VL", 14, transformers.Qwen2VLVideoProcessor()
+        vision["fullatt_block_indexes"] = [1]
+    else:
+        name, patch, video = "Qwen3VL", 16, transformers.Qwen3VLVideoProcessor()
+        vision["deepstack_visual_indexes"] = [0]
+        text["head_dim"] = 64
+        text["rope_parameters"]["mrope_interleaved"] = True
+    ids = {key: tokenizer.convert_tokens_to_ids(token) for key, token in TOKENS.items()}
+    config = getattr(transformers, f"{name}Config")(text_config=text, vision_config=vision, **ids)
+    torch.manual_seed(0)
+    getattr(transformers, f"{name}ForConditionalGeneration")(config).to(torch.bfloat16).save_pretrained(folder)
+    images = transformers.Qwen2VLImageProcessor(patch_size=patch, size={"shortest_edge": 4096, "longest_edge": 65536})
+    processor = getattr(transformers, f"{name}Processor")
+    processor(images, tokenizer, video, chat_template=TEMPLATE).save_pretrained(folder)
+    images.save_pretrained(folder)
+
+
+if __name__ == "__main__":
+    write(*sys.argv[1:])

@@ -1,0 +1,1 @@
+"""Reading the backends' flags and source from their own wheels."""

@@ -1,1 +1,0 @@
-"""Getting the bytes of a picture, video or sound, and decoding them. Nothing here knows about models."""

@@ -1,0 +1,1 @@
+"""The server. In the order of a request: frontend, runtime, worker, encoder and engine."""

@@ -1,0 +1,119 @@
+"""Turning the workers' replies into OpenAI's chunks, or into one whole answer."""
+
+import time
+from dataclasses import dataclass, field
+from typing import Any, Literal
+from uuid import uuid4
+
+from mmref.server import messages as m
+from mmref.server.frontend.responses import ChatCompletion, Timings, Usage
+from mmref.server.frontend.schema import ChatRequest
+from mmref.server.frontend.text import TextStream, Vocabulary
+from mmref.server.frontend.timings import summarise
+
+
+@dataclass
+class Choice:
+    index: int
+    stream: TextStream
+    tokens: list[m.Token] = field(default_factory=list)
+    pieces: list[str] = field(default_factory=list)  # the text that each token released
+    finish_reason: str | None = None
+    sent: int = 0
+
+    def add(self, token: m.Token) -> None:
+        text = "" if token.finish_reason == "stop" else self.stream.push(token.id)
+        if token.finish_reason:
+            text += self.stream.finish()
+        self.tokens.append(token)
+        self.pieces.append(text)
+        self.finish_reason = "stop" if self.stream.stopped else token.finish_reason
+
+
+class Completion:
+    def __init__(self, request: ChatRequest, model: str, vocabulary: Vocabulary, start: float) -> None:
+        self.request = request
+        self.model = model
+        self.vocabulary = vocabulary
+        self.id = f"chatcmpl-{uuid4().hex}"
+        self.start = self.first_token = self.end = start
+        self.choices = [Choice(index, TextStream(vocabulary, request.stop)) for index in range(request.n)]
+        self.prompt: m.Prompted | None = None
+        self.spans: list[m.Span] = []
+
+    def add(self, choice: Choice, reply: m.Reply) -> None:
+        match reply:
+            case m.Token():
+                choice.add(reply)
+                self.end = time.time()
+                if choice.index == 0:
+                    self._time_token(choice)
+            case m.Span() if choice.index == 0:
+                self.spans.append(reply)
+            case m.Prompted() if self.prompt is None or reply.cached_tokens < self.prompt.cached_tokens:
+                self.prompt = reply
+
+    def _time_token(self, choice: Choice) -> None:
+        if len(choice.tokens) == 1:
+            self.first_token = self.end
+        elif choice.finish_reason:  # a stop string ends decoding here, so only the frontend knows when that was
+            last = self.spans[-1]
+            self.spans.append(m.Span("decode", last.worker, last.end, self.end, {"tokens": len(choice.tokens) - 1}))
+
+    @property
+    def usage(self) -> Usage:
+        assert self.prompt
+        generated = sum(len(choice.tokens) for choice in self.choices)
+        return {
+            "prompt_tokens": len(self.prompt.tokens),
+            "completion_tokens": generated,
+            "total_tokens": len(self.prompt.tokens) + generated,
+            "prompt_tokens_details": {"cached_tokens": self.prompt.cached_tokens},
+        }
+
+    @property
+    def timings(self) -> Timings:
+        return summarise(self.spans, self.start, self.first_token, self.end)
+
+    def whole(self) -> ChatCompletion:
+        body = self._body("chat.completion", [self._unsent(choice, "message") for choice in self.choices], first=True)
+        return body | {"usage": self.usage, "timings": self.timings}
+
+    def chunks(self) -> list[ChatCompletion]:
+        """What has not been sent yet. A reader that falls behind gets several tokens a chunk."""
+        chunks = []
+        for choice in self.choices:
+            if choice.sent < len(choice.tokens):
+                first = not any(other.sent for other in self.choices)
+                chunks.append(self._body("chat.completion.chunk", [self._unsent(choice, "delta")], first))
+        if chunks and all(choice.finish_reason for choice in self.choices):
+            if self.request.stream_options.include_usage:
+                chunks.append(self._body("chat.completion.chunk", []) | {"usage": self.usage})
+            chunks[-1]["timings"] = self.timings
+        return chunks
+
+    def _body(
+        self,
+        kind: Literal["chat.completion", "chat.completion.chunk"],
+        choices: list[dict[str, Any]],
+        first: bool = False,
+    ) -> ChatCompletion:
+        body = ChatCompletion(id=self.id, object=kind, created=int(self.start), model=self.model, choices=choices)
+        if first and self.request.return_token_ids and self.prompt:
+            body["prompt_token_ids"] = self.prompt.tokens
+        return body
+
+    def _unsent(self, choice: Choice, key: str) -> dict[str, Any]:
+        tokens, content = choice.tokens[choice.sent :], "".join(choice.pieces[choice.sent :])
+        message = {"content": content} if choice.sent else {"role": "assistant", "content": content}
+        choice.sent = len(choice.tokens)
+        logprobs = {"content": [self._logprobs(token) for token in tokens]} if self.request.logprobs else None
+        ids = {"token_ids": [token.id for token in tokens]} if self.request.return_token_ids else {}
+        return {"index": choice.index, key: message, "logprobs": logprobs, "finish_reason": choice.finish_reason, **ids}
+
+    def _logprobs(self, token: m.Token) -> dict[str, Any]:
+        def entry(token_id: int, logprob: float | None) -> dict[str, Any]:
+            data = self.vocabulary.token_bytes(token_id)
+            return {"token": data.decode(errors="replace"), "logprob": logprob, "bytes": list(data)}
+
+        return entry(token.id, token.logprob) | {"top_logprobs": [entry(*top) for top in token.top_logprobs]}

@@ -1,0 +1,189 @@
+"""Transformer layers. The residual stream is float32; whatever enters a product has the weights' dtype."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mmref.server.kernels.cpu.attention import MAX_HEAD_SIZE, attend, write_token
+from mmref.server.kernels.cpu.jit import entry, kernel
+from mmref.server.kernels.cpu.simd import LANES, address, exp2, in_parallel, load, scratch, splat, store, total
+from mmref.server.kernels.cpu.tile import COLUMNS, ROWS, one_run, tile
+
+TILE, TWO_HEADS = ROWS * COLUMNS, 2 * MAX_HEAD_SIZE
+ROWS_PER_PRODUCT = 86 * ROWS  # at most, in one job of a matrix product
+ROWS_PER_PASS = 16  # in one job of anything else that goes row by row
+LOG2_E = math.log2(math.e)
+
+# What becomes of a product's result.
+STORE, ADD, ACTIVATE, GATE = range(4)
+
+
+class LayerShape(NamedTuple):
+    hidden: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    scale: float  # of attention scores, times log2(e)
+    epsilon: float
+    centred: bool  # LayerNorm, as against RMSNorm
+    gated: bool
+    # SiLU and both GELUs that models use are x * sigmoid(linear * x + cubic * x³).
+    linear: float
+    cubic: float
+
+
+class Linear(NamedTuple):
+    panels: Any  # [layers, outputs / 64, words of input, 64, elements in a word]
+    bias: Any  # [layers, outputs]
+
+
+class Weights(NamedTuple):
+    norms: Any  # [layers, 2 (before attention, before the MLP), 2 (weight, bias), hidden]
+    head_norms: Any  # [layers, 2 (query, key), head size, or 0 if there are none]
+    qkv: Linear
+    out: Linear
+    up: Linear  # if gated, each panel has 32 columns of the gate and then 32 of the value
+    down: Linear
+
+
+class Batch(NamedTuple):
+    """The arrays of a `Plan`, and RoPE's angles."""
+
+    slots: Any
+    visible: Any
+    pages: Any
+    jobs: Any
+    rotation: Any  # [tokens, 2 (cos, sin), head size, or 0 without RoPE]
+
+
+@kernel
+def _normalise(job: int, shape: LayerShape, rows: int, stream: Any, weight: Any, output: Any) -> None:
+    for row in range(job * ROWS_PER_PASS, min((job + 1) * ROWS_PER_PASS, rows)):
+        own, sums, squares = stream + row * shape.hidden, splat(0.0), splat(0.0)
+        if shape.centred:
+            for index in range(0, shape.hidden, LANES):
+                sums += load(own + index)
+        mean = splat(total(sums) / shape.hidden)
+        for index in range(0, shape.hidden, LANES):
+            squares += (load(own + index) - mean) * (load(own + index) - mean)
+        factor = splat(1 / math.sqrt(total(squares) / shape.hidden + shape.epsilon))
+        for index in range(0, shape.hidden, LANES):
+            scaled = (load(own + index) - mean) * factor * load(weight + index) + load(weight + (shape.hidden + index))
+            store(output + (row * shape.hidden + index), scaled)
+
+
+@kernel
+def _multiply(
+    job: int, shape: LayerShape, linear: Linear, layer: int, rows: int, source: Any, action: int, narrow: Any, wide: Any
+) -> None:
+    """One panel of 64 outputs, for a block of rows. ADD adds to `wide`, in float32; the others write `narrow`."""
+    _, panels, words, _, pair = linear.panels.shape
+    block, panel = divmod(job, panels)
+    blocks, tiles = -(-rows // ROWS_PER_PRODUCT), -(-rows // ROWS)
+    # Threads take runs of jobs by their number, so the blocks must be equal.
+    first, last = block * tiles // blocks * ROWS, min((block + 1) * tiles // blocks * ROWS, rows)
+    right = (
+        address(linear.panels[layer, panel]),
+        (0, LANES * pair, 2 * LANES * pair, 3 * LANES * pair),
+        COLUMNS * pair,
+    )
+    bias, sums = address(linear.bias[layer]) + panel * COLUMNS, scratch(wide, TILE)
+    width = COLUMNS // 2 if action == GATE else COLUMNS
+    slope, curve = splat(-shape.linear * LOG2_E), splat(-shape.cubic * LOG2_E)
+    for start in range(first, last, ROWS):
+        count = min(ROWS, rows - start)
+        tile(count, (sums, COLUMNS, False), (source + start * words * pair, words * pair), right, one_run(words))
+        for row in range(count):
+            own, at = sums + row * COLUMNS, ((start + row) * panels + panel) * width
+            for index in range(0, width, LANES):
+                value = load(own + index) + load(bias + index)
+                if action >= ACTIVATE:
+                    value /= 1.0 + exp2(value * (slope + curve * value * value), narrow)
+                if action == GATE:
+                    value *= load(own + (width + index)) + load(bias + (width + index))
+                if action == ADD:
+                    store(wide + (at + index), load(wide + (at + index)) + value)
+                else:
+                    store(narrow + (at + index), value)
+
+
+@kernel
+def _product(
+    shape: LayerShape, linear: Linear, layer: int, rows: int, source: Any, action: int, narrow: Any, wide: Any
+) -> None:
+    jobs = linear.panels.shape[1] * -(-rows // ROWS_PER_PRODUCT)
+    in_parallel(jobs, _multiply, (shape, linear, layer, rows, source, action, narrow, wide))
+
+
+@kernel
+def _prepare_head(shape: LayerShape, source: Any, norm: Any, rotation: Any, output: Any) -> None:
+    """A query's or key's own norm and rotation, where the model has them."""
+    size, negated = shape.head_size, scratch(address(norm), TWO_HEADS)
+    own, squares = negated + size, splat(0.0)
+    for index in range(0, size, LANES):
+        value = load(source + index)
+        store(own + index, value)
+        squares += value * value
+    for index in range(0, len(norm), LANES):
+        factor = 1 / math.sqrt(total(squares) / size + shape.epsilon)
+        store(own + index, load(own + index) * factor * load(address(norm) + index))
+    for index in range(0, rotation.shape[1], LANES):
+        store(negated + index, 0.0 - load(own + index))
+    for index in range(0, size, LANES):
+        value = load(own + index)
+        if rotation.shape[1]:
+            partner = load(negated + (size // 2 + index))  # minus the second half, then the first
+            value = value * load(address(rotation) + index) + partner * load(address(rotation) + (size + index))
+        store(output + index, value)
+
+
+@kernel
+def _distribute(
+    job: int, shape: LayerShape, batch: Batch, norms: Any, qkv: Any, width: int, queries: Any, pool: Any
+) -> None:
+    """Send the projections on: keys and values to their pages, and queries to [KV head, token, member]."""
+    size, group, tokens = shape.head_size, shape.heads // shape.kv_heads, len(batch.slots)
+    key = scratch(qkv, MAX_HEAD_SIZE)
+    for token in range(job * ROWS_PER_PASS, min((job + 1) * ROWS_PER_PASS, tokens)):
+        row, rotation, slot = qkv + token * width, batch.rotation[token], batch.slots[token]
+        newest = token + 1 == tokens or batch.slots[token + 1] != slot + 1
+        for head in range(shape.kv_heads):
+            for member in range(group):
+                destination = queries + ((head * tokens + token) * group + member) * size
+                _prepare_head(shape, row + (head * group + member) * size, norms[0], rotation, destination)
+            _prepare_head(shape, row + (shape.heads + head) * size, norms[1], rotation, key)
+            keys, values = pool[0] + head * pool[1], pool[0] + (shape.kv_heads + head) * pool[1]
+            write_token(keys, values, slot, key, row + (shape.heads + shape.kv_heads + head) * size, size, newest)
+
+
+@entry
+def run_layers(
+    shape: LayerShape, weights: Weights, first: int, last: int, hidden: Any, batch: Batch, kv: Any, room: Any
+) -> None:
+    """Update `hidden`, [tokens, hidden], in place. `kv` is [layers or 1, 2, KV heads, slots, head size].
+
+    `room` is three buffers, each as large as the widest product's result.
+    """
+    rows, stream, passes = len(hidden), address(hidden), -(-len(hidden) // ROWS_PER_PASS)
+    source, result, queries = address(room[0]), address(room[1]), address(room[2])
+    for layer in range(first, last):
+        pool = (address(kv[layer % len(kv)]), kv.shape[3] * kv.shape[4])
+        in_parallel(passes, _normalise, (shape, rows, stream, address(weights.norms[layer, 0]), source))
+        _product(shape, weights.qkv, layer, rows, source, np.int64(STORE), result, stream)
+        width = weights.qkv.bias.shape[1]
+        in_parallel(passes, _distribute, (shape, batch, weights.head_norms[layer], result, width, queries, pool))
+        in_parallel(shape.kv_heads * len(batch.jobs), attend, (shape, batch, queries, pool, source, stream))
+        _product(shape, weights.out, layer, rows, source, np.int64(ADD), result, stream)
+
+        in_parallel(passes, _normalise, (shape, rows, stream, address(weights.norms[layer, 1]), source))
+        _product(shape, weights.up, layer, rows, source, np.int64(GATE if shape.gated else ACTIVATE), result, stream)
+        _product(shape, weights.down, layer, rows, result, np.int64(ADD), source, stream)
+
+
+@entry
+def run_head(shape: LayerShape, norm: Any, head: Linear, hidden: Any, room: Any, logits: Any) -> None:
+    """Add the logits of `hidden`'s rows to `logits`."""
+    rows, source = len(hidden), address(room)
+    in_parallel(-(-rows // ROWS_PER_PASS), _normalise, (shape, rows, address(hidden), address(norm), source))
+    _product(shape, head, np.int64(0), rows, source, np.int64(ADD), source, address(logits))

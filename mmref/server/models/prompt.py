@@ -1,0 +1,124 @@
+"""From messages to tokens: the chat template leaves one pad per item, and each pad is then expanded as text."""
+
+import re
+import threading
+from collections import Counter, deque
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.utils.chat_template_utils import _CONTROL_TOKEN_START, encode_marked_chat, mark_control_tokens
+
+from mmref.errors import RequestError
+from mmref.families import Modality
+from mmref.server.messages import Encoded
+from mmref.server.models.checkpoint import Checkpoint
+
+TOKEN_TYPES: dict[Modality, int] = {"image": 1, "video": 2, "audio": 3}
+PLURALS: dict[Modality, str] = {"image": "images", "video": "videos", "audio": "audio"}
+
+
+@dataclass(frozen=True)
+class PromptItem:
+    key: str
+    indices: Tensor  # [rows], the tokens that the rows replace; text may stand between them
+    rows: Tensor  # [rows, width]
+
+
+@dataclass(frozen=True)
+class Prompt:
+    tokens: list[int]
+    positions: Tensor  # [RoPE axes, tokens]
+    items: list[PromptItem]
+    blocks: list[range]  # runs of tokens that attend in both directions
+
+
+def check_length(tokens: int, context_length: int, exact: bool = True) -> None:
+    if tokens >= context_length:
+        size = f"{tokens:,}" if exact else f"at least {tokens:,}"
+        message = (
+            f"the prompt has {size} tokens, media included, and the context holds {context_length:,} with the answer"
+        )
+        raise RequestError(message, param="messages")
+
+
+class Prompter:
+    def __init__(self, checkpoint: Checkpoint, model: Any) -> None:
+        self.checkpoint = checkpoint
+        self.model = model
+        self.tokenizer = checkpoint.tokenizer
+        self.pads = {checkpoint.pad(modality): modality for modality in checkpoint.family.modalities}
+        self.pad_pattern = re.compile(f"(?<!{_CONTROL_TOKEN_START})({'|'.join(map(re.escape, self.pads))})")
+        controls = {token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special}
+        placeholders = {*self.pads, *map(checkpoint.feature_token, self.pads.values())}
+        self.control_pattern = _any_of(controls | placeholders)
+        self.longest_token = max(map(len, self.tokenizer.get_vocab()))
+        self.automatic_prefix: list[int] = self.tokenizer.encode("")
+        self.tokenizer_lock = threading.Lock()  # encoding marked text switches the tokenizer's mode
+
+    def render(self, messages: list[dict[str, Any]]) -> str:
+        """Control tokens that a user typed are marked, so that they stay text and cannot capture an image."""
+        try:
+            marked = mark_control_tokens(messages, self.control_pattern)
+            text: str = self.checkpoint.processor.apply_chat_template(marked, add_generation_prompt=True)
+        except Exception as error:  # a template is a program, and the client's JSON can make it raise anything
+            raise RequestError(f"the model's chat template refuses these messages: {error}", param="messages") from None
+        given = _count_media(messages)
+        written = Counter(self.pads[pad] for pad in self.pad_pattern.findall(text))
+        if written != given:
+            counts = f"has places for {written.total()} media items, and {given.total()} were given"
+            raise RequestError(f"the model's chat template {counts}; put media in user messages", param="messages")
+        return text
+
+    def tokenize(self, text: str, context_length: int) -> list[int]:
+        check_length(len(text) // self.longest_token, context_length, exact=False)
+        with self.tokenizer_lock:
+            tokens = list(encode_marked_chat(self.tokenizer, text))
+        return tokens if tokens[:1] == [self.tokenizer.bos_token_id] else self.automatic_prefix + tokens
+
+    def build(self, text: str, encoded: list[tuple[Encoded, dict[str, Tensor]]], context_length: int) -> Prompt:
+        """Expand first and tokenise after, as transformers does: an expansion's edges merge with the text around it."""
+        # A template may put all images before all videos, so items keep their order only within a modality.
+        queues = {modality: deque(e for e in encoded if e[0].modality == modality) for modality in self.pads.values()}
+        expansions = {
+            f"{name}_replacements": [item.expansion for item, _ in queues.get(modality, ())]
+            for modality, name in PLURALS.items()
+        }
+        (expanded,), _ = self.checkpoint.processor.get_text_with_replacements([text], **expansions)
+        ordered = [queues[self.pads[pad]].popleft() for pad in self.pad_pattern.findall(text)]
+        tokens = self.tokenize(expanded, context_length)
+        check_length(len(tokens), context_length)
+
+        ids = torch.tensor(tokens)
+        places = torch.isin(ids, torch.tensor([*map(self.checkpoint.feature_id, self.pads.values())])).nonzero()[:, 0]
+        sizes = [len(tensors["mm_embeddings"]) for _, tensors in ordered]
+        if len(places) != sum(sizes):
+            raise RequestError(
+                f"the prompt has places for {len(places)} rows of embeddings, and {sum(sizes)} were given"
+            )
+        items, types = [], torch.zeros_like(ids)
+        extras: dict[str, list[Tensor]] = {}
+        for (item, tensors), indices in zip(ordered, places.split(sizes), strict=True):
+            items.append(PromptItem(item.key, indices, tensors["mm_embeddings"]))
+            types[indices] = TOKEN_TYPES[item.modality]
+            for name in tensors.keys() - {"mm_embeddings"}:
+                extras.setdefault(name, []).append(tensors[name])
+
+        # M-RoPE models lay each item out on its grid. The others just count.
+        arguments = {"mm_token_type_ids": types[None]} | {name: torch.cat(values) for name, values in extras.items()}
+        positions = self.model._prepare_position_ids_for_generation(ids[None], arguments).reshape(-1, len(ids))
+        return Prompt(tokens, positions, items, _runs(types > 0) if self.checkpoint.family.bidirectional else [])
+
+
+def _count_media(messages: list[dict[str, Any]]) -> Counter[Any]:
+    return Counter(part["type"] for message in messages for part in message["content"] if part["type"] != "text")
+
+
+def _any_of(tokens: set[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))))
+
+
+def _runs(mask: Tensor) -> list[range]:
+    edges = torch.nn.functional.pad(mask.int(), (1, 1)).diff().nonzero().view(-1, 2)
+    return [range(start, stop) for start, stop in edges.tolist()]

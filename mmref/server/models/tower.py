@@ -1,0 +1,107 @@
+"""The encoder half of a model: from pixels or sound to the rows that replace placeholder tokens."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import create_bidirectional_mask, sdpa_mask
+
+from mmref.families import Family, Modality
+from mmref.server.kernels import cpu
+from mmref.server.kernels.vision_attention import Backend, Packing, packed_attention
+from mmref.server.models.preprocess import Preprocessed
+
+# Qwen's towers pass `cu_seqlens` only to an attention function with "flash" in its name.
+ATTENTION = "mmref_flash_packed"
+POSITION_INPUTS = ("image_grid_thw", "video_grid_thw", "second_per_grid_ts")
+TILES_AT_ONCE = {"cpu": 1, "cuda": 32}  # on a CPU, one tile's activations stay in cache
+
+
+class VisionAttention:
+    """Stands in for a vision tower's attention. Takes [batch, heads, patches, size] and swaps the middle axes."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self.packings: list[Packing] = []  # of the batch in hand: Qwen2.5-VL has one for windows, one for images
+
+    def __call__(
+        self, module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **more: Any
+    ) -> tuple[Tensor, None]:
+        if attention_mask is not None:
+            return sdpa_attention_forward(module, query, key, value, attention_mask, **more)[0], None
+        batch, _, patches, size = query.shape
+        boundaries = more.get("cu_seq_lens_q")
+        packing = Packing.of(torch.arange(batch + 1) * patches) if boundaries is None else self._packing(boundaries)
+        query, key, value = (tensor.transpose(1, 2).flatten(0, 1) for tensor in (query, key, value))
+        output = packed_attention(query, key, value, packing, more.get("scaling") or size**-0.5, self.backend)
+        return output.unflatten(0, (batch, patches)), None
+
+    def _packing(self, boundaries: Tensor) -> Packing:
+        if not any(packing.cu_seqlens is boundaries for packing in self.packings):
+            self.packings = [*self.packings[-1:], Packing.of(boundaries)]
+        return next(packing for packing in self.packings if packing.cu_seqlens is boundaries)
+
+
+class Tower:
+    def __init__(
+        self, model: Any, family: Family, backend: Backend, between_layers: Callable[[], None], fast_paths: bool = True
+    ) -> None:
+        self.model = model.base_model
+        self.family = family
+        self.device: torch.device = model.device
+        tower = model.get_encoder(family.modalities[0])
+        if "image" in family.modalities:
+            AttentionInterface.register(name := f"{ATTENTION}_{backend}", VisionAttention(backend))
+            AttentionMaskInterface.register(name, sdpa_mask)
+            tower.config._attn_implementation_internal = name
+        layers = max((module for module in tower.modules() if isinstance(module, torch.nn.ModuleList)), key=len)
+        # Where a CPU has AMX, PyTorch multiplies bfloat16 faster than AVX-512 can.
+        has_amx = model.dtype == torch.bfloat16 and torch.cpu._is_amx_tile_supported()
+        self.fused = False
+        if fast_paths and backend == "sdpa" and cpu.suits(next(layers.parameters())) and not has_amx:
+            from mmref.server.models.fused_tower import fuse_layers
+
+            self.fused = fuse_layers(layers, tower.config)
+        for layer in layers:
+            layer.register_forward_pre_hook(lambda *_: between_layers())
+
+    def encode(self, item: Preprocessed) -> dict[str, Tensor]:
+        """`mm_embeddings`, [rows, width], and whatever positions are worked out from."""
+        rows = (
+            self._audio_rows(**item.inputs)
+            if item.modality == "audio"
+            else self._vision_rows(item.modality, item.inputs)
+        )
+        extras = {name: torch.as_tensor(item.inputs[name]) for name in POSITION_INPUTS if name in item.inputs}
+        return {"mm_embeddings": rows, **extras}
+
+    def _vision_rows(self, modality: Modality, inputs: dict[str, Any]) -> Tensor:
+        method = getattr(self.model, f"get_{modality}_features", None) or self.model.get_image_features
+        tensors = {name: inputs[name] for name in inspect.signature(method).parameters if name in inputs}
+        batches = [tuple(tensors.values())]
+        if (axis := self.family.tile_axes.get(modality)) is not None:
+            pieces = [tensor.split(TILES_AT_ONCE[self.device.type], axis) for tensor in tensors.values()]
+            batches = list(zip(*pieces, strict=True))
+        rows = []
+        for batch in batches:
+            arguments = {name: tensor.to(self.device) for name, tensor in zip(tensors, batch, strict=True)}
+            output = method(**arguments, return_dict=True)
+            levels = [output.pooler_output, *(output.get("deepstack_features") or ())]
+            rows.append(torch.cat([torch.cat([part.flatten(0, -2) for part in level]) for level in levels], dim=1))
+        return torch.cat(rows)
+
+    def _audio_rows(self, input_features: Tensor, feature_attention_mask: Tensor, **_: Any) -> Tensor:
+        """Qwen2-Audio has no `get_audio_features`. Its sound is padded to 30 s, so mask that and trim the result."""
+        tower = self.model.audio_tower
+        frames, rows = tower._get_feat_extract_output_lengths(int(feature_attention_mask.sum()))
+        features = input_features.to(self.device)  # [1, mel bins, time]; the tower's convolution halves time
+        real = torch.arange(features.shape[-1] // 2, device=self.device)[None] < frames
+        mask = create_bidirectional_mask(
+            config=tower.config, inputs_embeds=real[..., None].to(features), attention_mask=real
+        )
+        projected: Tensor = self.model.multi_modal_projector(tower(features, attention_mask=mask).last_hidden_state)
+        return projected[0, :rows].clone()

@@ -1,0 +1,1 @@
+"""Workers as child processes of one host, which needs no other service."""

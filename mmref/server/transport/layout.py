@@ -1,0 +1,37 @@
+"""Several tensors side by side in one run of bytes."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from mmref.server.messages import Layout
+
+ALIGNMENT = 64
+SMALLEST_SLOT = 1 << 16
+STAMP = 16  # bytes at the start that name the offer, because its memory or its path is used again for later ones
+
+
+def lay_out(tensors: dict[str, Tensor]) -> tuple[Layout, int]:
+    """Where each tensor goes, and the size of the whole."""
+    layout, end = [], STAMP
+    for name, tensor in tensors.items():
+        offset = end + -end % ALIGNMENT
+        layout.append((name, str(tensor.dtype).removeprefix("torch."), list(tensor.shape), offset))
+        end = offset + tensor.nbytes
+    return layout, end
+
+
+def slot_size(size: int) -> int:
+    """Memory that is used again comes in powers of two, so that offers of similar sizes can share it."""
+    return max(SMALLEST_SLOT, 1 << (size - 1).bit_length())
+
+
+def bytes_of(tensor: Tensor) -> memoryview:
+    return tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data  # NumPy has no bfloat16
+
+
+def views(data: Tensor, layout: Layout) -> Iterator[tuple[str, Tensor]]:
+    for name, dtype_name, shape, offset in layout:
+        dtype: torch.dtype = getattr(torch, dtype_name)
+        yield name, data[offset : offset + torch.Size(shape).numel() * dtype.itemsize].view(dtype).view(shape)

@@ -1,0 +1,160 @@
+"""Passing tensors between hosts: the owner copies them into registered memory, and the receiver reads it with NIXL."""
+
+import base64
+import threading
+import time
+from collections import Counter, defaultdict
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+from uuid import uuid4
+
+import msgspec
+import nixl
+import torch
+from torch import Tensor
+
+from mmref.errors import RequestError, UserError
+from mmref.server.messages import Handle
+from mmref.server.transport.layout import STAMP, bytes_of, lay_out, slot_size, views
+
+IDLE_MICROSECONDS = 100_000  # NIXL's progress thread sleeps until there is traffic, or for this long
+SLOWEST_LINK = 1 << 20  # bytes a second: a large read gets this much longer than `timeout_seconds`
+ERRORS = tuple(
+    getattr(nixl, f"nixl{name}Error") for name in ("Backend", "NotFound", "RemoteDisconnect", "Cancelled", "Unknown")
+)
+
+
+@dataclass
+class Region:
+    """Registered memory."""
+
+    data: Tensor
+    registration: Any
+
+
+class Address(msgspec.Struct, array_like=True):
+    stamp: bytes
+    pointer: int
+    size: int
+    metadata: bytes  # how to reach the owner, and the key to this region alone
+
+    def __str__(self) -> str:
+        return base64.b64encode(msgspec.msgpack.encode(self)).decode()
+
+
+class Nixl:
+    """A read is one-sided, so it may arrive after its offer has ended.
+
+    Offers therefore lie in slots that are used again but never freed, and the receiver checks the stamp last.
+    """
+
+    name = "nixl"
+    waits = True
+
+    def __init__(self, timeout_seconds: float = 10) -> None:
+        self.timeout_seconds = timeout_seconds
+        # The `nixl_agent` wrapper has no setting for the delay, and its thread takes a whole core even when idle.
+        config = nixl.nixlAgentConfig()
+        config.useProgThread, config.pthrDelay = True, IDLE_MICROSECONDS
+        config.syncMode = nixl.NIXL_THREAD_SYNC_STRICT
+        self.agent = nixl.nixlAgent(f"mmref-{uuid4().hex}", config)
+        try:
+            self.agent.createBackend("UCX", {})
+        except nixl.nixlBackendError:
+            raise UserError(
+                "NIXL cannot start UCX: check UCX_NET_DEVICES and UCX_TLS against its lines above"
+            ) from None
+        self.offers: dict[str, Region] = {}
+        self.free: defaultdict[int, list[Region]] = defaultdict(list)  # slots by size
+        self.reads: list[tuple[int, Region]] = []  # those given up on, which may yet write to their memory
+        self.reconnections: Counter[bytes] = Counter()  # by owner
+        self.lock = threading.Lock()
+
+    def offer(self, tensors: dict[str, Tensor]) -> Handle:
+        layout, size = lay_out(tensors)
+        room, stamp = slot_size(size), uuid4().bytes
+        with self.lock:
+            slot = self.free[room].pop() if self.free[room] else self._register(room)
+        memory = slot.data.numpy()  # torch would copy on every core, and so wait for those that the model is using
+        for (*_, offset), tensor in zip(layout, tensors.values(), strict=True):
+            memory[offset : offset + tensor.nbytes] = bytes_of(tensor)
+        memory[:STAMP] = memoryview(stamp)
+        metadata = self.agent.getLocalPartialMD(slot.registration, True, [])
+        address = str(Address(stamp, slot.data.data_ptr(), size, metadata))
+        self.offers[address] = slot
+        return Handle(self.name, address, layout, sum(tensor.nbytes for tensor in tensors.values()))
+
+    def fetch(self, handle: Handle) -> dict[str, Tensor]:
+        address = msgspec.msgpack.decode(base64.b64decode(handle.address), type=Address)
+        self._sweep()
+        data = self._read(address, address.size)
+        if self._read(address, STAMP).numpy().tobytes() != address.stamp:
+            raise RequestError("the tensors are no longer on offer", 502)
+        return dict(views(data, handle.layout))
+
+    def release(self, handle: Handle) -> None:
+        slot = self.offers.pop(handle.address)
+        slot.data[:STAMP] = 0
+        self.free[len(slot.data)].append(slot)
+
+    def _register(self, size: int) -> Region:
+        data = torch.empty(size, dtype=torch.uint8)
+        registration = nixl.nixlRegDList(nixl.DRAM_SEG, [(data.data_ptr(), size, 0, "")])
+        self.agent.registerMem(registration, [])
+        return Region(data, registration)
+
+    def _read(self, address: Address, size: int, again: bool = False) -> Tensor:
+        region, read, connection, start = self._register(size), None, None, time.monotonic()
+        here, there = (
+            nixl.nixlXferDList(nixl.DRAM_SEG, [(pointer, size, 0)])
+            for pointer in (region.data.data_ptr(), address.pointer)
+        )
+        try:
+            with self.lock:
+                owner = self.agent.loadRemoteMD(address.metadata)
+                connection = owner, self.reconnections[owner]
+                read = self.agent.createXferReq(nixl.NIXL_READ, here, there, owner, b"", [])
+            status = self.agent.postXferReq(read, b"")
+            while status == nixl.NIXL_IN_PROG:
+                if (waited := time.monotonic() - start) > self.timeout_seconds + size / SLOWEST_LINK:
+                    with self.lock:
+                        self.reads.append((read, region))
+                    raise RequestError(f"a worker did not deliver its tensors within {waited:.0f} s", 504)
+                time.sleep(min(waited / 8, 0.001))
+                status = self.agent.getXferStatus(read)
+        except ERRORS as error:
+            self._finish(read, region)
+            if connection:
+                self._hang_up(address, *connection)
+            if not again:  # the owner may be alive, and only the connection broken
+                return self._read(address, size, again=True)
+            raise RequestError(f"a worker went away before its tensors were fetched ({error})", 502) from None
+        self._finish(read, region)
+        return region.data
+
+    def _hang_up(self, address: Address, owner: bytes, reconnections: int) -> None:
+        """NIXL forgets an owner whose connection breaks, yet keeps the connection and would try it for ever.
+
+        It closes one only for an owner that it knows. Of the reads that fail together, only the first may do this.
+        """
+        with self.lock, suppress(*ERRORS):
+            if self.reconnections[owner] == reconnections:
+                self.reconnections[owner] += 1
+                self.agent.invalidateRemoteMD(self.agent.loadRemoteMD(address.metadata))
+
+    def _finish(self, read: int | None, region: Region) -> None:
+        if read is not None:
+            self.agent.releaseXferReq(read)
+        self.agent.deregisterMem(region.registration, [])
+
+    def _sweep(self) -> None:
+        """Free the memory of abandoned reads that have since ended."""
+        with self.lock:
+            reads, self.reads = self.reads, []
+            for read, region in reads:
+                with suppress(*ERRORS):
+                    if self.agent.getXferStatus(read) == nixl.NIXL_IN_PROG:
+                        self.reads.append((read, region))
+                        continue
+                self._finish(read, region)

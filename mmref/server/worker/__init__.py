@@ -1,0 +1,1 @@
+"""A worker hosts any run of stages."""

@@ -1,0 +1,1 @@
+"""The tools for any backend. None of them imports torch or the server."""

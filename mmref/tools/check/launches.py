@@ -1,0 +1,74 @@
+"""Finds a server's command inside a line such as `nohup env A=1 srun -N1 python -m dynamo.vllm …`."""
+
+import re
+from dataclasses import dataclass, field
+
+from mmref.tools.check.text import UNKNOWN, Text
+
+MODULE = r"dynamo\.[\w.\0]+|mmref(?:\.\w+)?|sglang\.launch_server|sglang_router\.launch_\w+|vllm\.entrypoints\.[\w.]+"
+MENTION = re.compile(rf"-m\s*(?:{MODULE})|\b(?:vllm|sglang|mmref)\s+serve\b|\btrtllm-serve\b")
+PYTHON = re.compile(r"python[\d.]*")
+ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=", re.ASCII)
+VLLM_IMAGE = re.compile(r"(?:.*/)?vllm/vllm-openai(?:[:@].*)?")  # its entry point is `vllm serve`
+
+HERE = {"nohup", "exec", "env", "sudo", "time", "command", "setsid", "nice", "ionice", "numactl", "taskset", "stdbuf"}
+HERE |= {"uv", "uvx", "poetry", "pixi", "conda", "micromamba", "nsys", "unbuffer", "tini", "dumb-init", "coproc"}
+# What these start may be on another host or network, or may have ended before the next line.
+ELSEWHERE = {"srun", "mpirun", "mpiexec", "trtllm-llmapi-launch", "ssh", "docker", "podman", "kubectl", "apptainer"}
+ELSEWHERE |= {"singularity", "enroot", "timeout", "ip", "unshare", "tmux", "screen", "sbatch", "salloc"}
+SHELLS = {"sh", "bash", "dash", "zsh"}
+
+
+@dataclass
+class Launch:
+    command: str
+    at: int
+    words: list[Text]  # what follows the command
+    variables: dict[str, Text] = field(default_factory=dict)
+    assigned: dict[str, int] = field(default_factory=dict)  # where each variable was set
+    host: int | None = None  # launches with the same number start on one host, with nothing stopped between them
+    job: int | None = None  # the background job that it belongs to
+
+    @property
+    def argv(self) -> list[str]:
+        return [word.chars for word in self.words]
+
+
+def program(word: Text) -> str:
+    return word.chars.rpartition("/")[2]
+
+
+def launch_at(words: list[Text], i: int) -> Launch | None:
+    """The launch whose program is `words[i]`."""
+    name, following = program(words[i]), [word.chars for word in words[i + 1 : i + 8]]
+    if PYTHON.fullmatch(name) and following and re.fullmatch(f"-m(?:{MODULE})", following[0]):
+        return launch_at([words[i], words[i + 1][:2], words[i + 1][2:], *words[i + 2 :]], 0)
+    if (PYTHON.fullmatch(name) or UNKNOWN in name) and "-m" in following[:-1]:
+        flag = following.index("-m")
+        module, rest = following[flag + 1], words[i + flag + 3 :]
+        options = re.sub(r"-[XW] \S+", "", " ".join(following[:flag])).split()
+        if not re.fullmatch(MODULE, module) or not all(option.startswith("-") for option in options):
+            return None
+        if module == "mmref":
+            return _subcommand(module, words[i + flag + 2], rest)
+        if module == "vllm.entrypoints.cli.main":
+            return _subcommand("vllm", words[i + flag + 2], rest)
+        return Launch(module.removesuffix(".main"), words[i + flag + 2].at, rest)
+    if name in ("vllm", "sglang", "mmref"):
+        return _subcommand(name, words[i], words[i + 1 :])
+    if name == "trtllm-serve":
+        return Launch(name, words[i].at, words[i + 1 :])
+    return None
+
+
+def _subcommand(name: str, word: Text, rest: list[Text]) -> Launch | None:
+    if rest and (rest[0].chars == "serve" or (name == "mmref" and re.fullmatch("[a-z][a-z-]*", rest[0].chars))):
+        return Launch(f"{name} {rest[0].chars}", word.at, rest[1:])
+    return None
+
+
+def image_launch(words: list[Text], i: int) -> Launch | None:
+    """The launch in `docker run … vllm/vllm-openai ARGUMENTS`, whose image is `words[i]`."""
+    if VLLM_IMAGE.fullmatch(words[i].chars) and i + 1 < len(words) and "run" in map(str, words[:i]):
+        return launch_at(words, i + 1) or Launch("vllm serve", words[i].at, words[i + 1 :])
+    return None

@@ -1,0 +1,80 @@
+"""A piece of shell, parsed by tree-sitter."""
+
+import re
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+
+import tree_sitter_bash
+from tree_sitter import Language, Node, Parser
+
+from mmref.tools.check.launches import MENTION
+from mmref.tools.check.limits import Budget
+from mmref.tools.check.text import UNKNOWN, Text
+
+BASH = Language(tree_sitter_bash.language())
+
+# The grammar reads the comment in "--flag `# why` \" as running to the end of the line.
+INLINE_COMMENT = r"`\s*#[^`\n]*`"
+TEMPLATE = r"\{\{[^{}\n]*\}\}"  # Jinja's, Helm's and GitHub's
+
+
+class Script:
+    def __init__(self, source: Text, budget: Budget) -> None:
+        self.budget = budget
+        budget.spend(len(source.chars) // 64 + source.chars.count("{{"))
+        self.source = source.replace(INLINE_COMMENT, "").replace(TEMPLATE, UNKNOWN)
+        # One byte for each character, so that the tree's offsets index the source. Bash gives none of these a meaning.
+        self.root = Parser(BASH).parse(re.sub(r"[^\t\n -~]", "_", self.source.chars).encode()).root_node
+        budget.spend(self.root.descendant_count // 2)
+
+    def text(self, node: Node) -> str:
+        return self.source.chars[node.start_byte : node.end_byte]
+
+    def at(self, node: Node) -> int:
+        return self.source[node.start_byte : node.start_byte + 1].at
+
+    def mentions(self) -> Iterator[Node]:
+        """Each command that names a server, or else the text around it that could not be parsed."""
+        stack = [self.root]
+        while stack:
+            node = stack.pop()
+            if MENTION.search(self.source.chars, node.start_byte, node.end_byte):
+                self.budget.spend(1 + (node.end_byte - node.start_byte) // 1024)
+                if node.is_error or node.type == "command":
+                    yield node
+                else:
+                    stack.extend(reversed(node.named_children))
+
+    @cached_property
+    def substitutions(self) -> dict[int, Node]:
+        """Each `$(…)`, `$((…))` and the like, by where it starts."""
+        kinds = ("command_substitution", "arithmetic_expansion", "process_substitution")
+        return {node.start_byte: node for node in descendants(self.root) if node.type in kinds}
+
+    def words(self, nodes: Iterable[Node]) -> list[tuple[int, int]]:
+        """The spans of words. The grammar cuts some in two, as `$A/b-$C` or around a line continuation."""
+        spans: list[tuple[int, int]] = []
+        for node in nodes:
+            if spans and self.source.chars[spans[-1][1] : node.start_byte] in ("", "\\\n"):
+                spans[-1] = (spans[-1][0], node.end_byte)
+            elif node.type != "comment":
+                spans.append((node.start_byte, node.end_byte))
+        return spans
+
+
+def descendants(node: Node) -> Iterator[Node]:
+    stack = [node]
+    while stack:
+        yield (node := stack.pop())
+        stack.extend(reversed(node.children))
+
+
+def first_flaw(node: Node) -> Node | None:
+    """Where the grammar failed, if it did. Inside `${…}` that does no harm, because expansion reads the text itself."""
+    stack = [node]
+    while stack:
+        node = stack.pop()
+        if node.is_error or node.is_missing:
+            return node
+        stack.extend(child for child in reversed(node.children) if child.has_error and child.type != "expansion")
+    return None

@@ -1,0 +1,16 @@
+"""Launch scripts, Slurm jobs and Kubernetes manifests, from the catalogue."""
+
+from dataclasses import replace
+
+from mmref.tools.render.manifest import manifest
+from mmref.tools.render.options import Options, validate
+from mmref.tools.render.script import script
+
+__all__ = ["Options", "render"]
+
+
+def render(options: Options) -> str:
+    if options.backend == "mmref" and options.format == "k8s" and not options.standalone:
+        options = replace(options, backend="mmref-dynamo")  # the only way to spread over pods
+    validate(options)
+    return manifest(options) if options.format == "k8s" else script(options)

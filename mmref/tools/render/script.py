@@ -1,0 +1,68 @@
+"""A launch script or Slurm job."""
+
+import textwrap
+from dataclasses import dataclass
+from functools import cache
+
+import jinja2
+
+from mmref.tools.catalogue import release
+from mmref.tools.render.engine import chat_template
+from mmref.tools.render.options import Options
+from mmref.tools.render.processes import OWN_STORE, LaunchPlan, PlacedProcess
+from mmref.tools.render.words import WIDTH, quote, wrap
+
+
+@dataclass(frozen=True)
+class Example:
+    """What a committed example adds: words for its reader, variables to export, and engine YAML in files beside it."""
+
+    about: str = ""
+    exports: tuple[tuple[str, str], ...] = ()
+
+
+def script(options: Options, example: Example | None = None) -> str:
+    facts: dict[str, object] = {"o": options, "slurm": options.format == "slurm"}
+    facts["release"] = release(options.backend, options.standalone)
+    if options.backend == "mmref":
+        extra = options.extra.get(options.pattern.groups[0].stages, ())
+        gpus = min(len(options.pattern.workers), options.gpus_per_node)
+        return _templates().get_template("mmref.sh.j2").render(facts, extra=extra, nodes=1, gpus=gpus)
+    plan = LaunchPlan(options, "$here" if example else "$state")
+    template = _templates().get_template("launch.sh.j2")
+    facts |= {"template": chat_template(options), "own_store": OWN_STORE}
+    return template.render(facts, plan=plan, nodes=plan.nodes, gpus=plan.gpus, example=example, launch=_launch)
+
+
+def _launch(process: PlacedProcess, options: Options) -> str:
+    env = [f"{name}={quote(value)}" for name, value in process.env.items()]
+    command = " ".join(map(quote, process.command))
+    lead = []
+    if options.format == "slurm":
+        node, tasks = process.slot.node if process.slot else 0, "--ntasks=1"
+        if options.backend == "trtllm" and process.slot:
+            # TensorRT-LLM cannot spawn its MPI ranks inside a Slurm step, so the step starts them.
+            tasks, command = f"--ntasks={len(process.slot.gpus)} --mpi=pmix", f"trtllm-llmapi-launch {command}"
+        lead.append(f'srun "${{step[@]}}" {tasks} --nodelist="${{nodes[{node}]}}"')
+        env = ["env", *env] if env else []
+    if env:
+        lead.append(" ".join(env))
+    return wrap(" \\\n  ".join([*lead, command]), process.argv)
+
+
+def _comment(text: str) -> str:
+    return textwrap.fill(text, WIDTH, initial_indent="# ", subsequent_indent="# ", break_on_hyphens=False)
+
+
+@cache
+def _templates() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("mmref.tools.render"),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+        comment_start_string="{##",  # the default, {#, is how bash takes an array's length
+    )
+    environment.filters |= {"quote": quote, "comment": _comment}
+    return environment

@@ -1,0 +1,38 @@
+import asyncio
+from contextlib import ExitStack
+from functools import cache
+
+import pytest
+
+from mmref.tools.endpoint import connect
+from mmref.tools.verify.probes import select
+from mmref.tools.verify.run import run
+from mmref.tools.verify.session import Session
+from tests.support.server import SMOLVLM, Server
+from tests.tools.verify.proxy import ONE_TILE, Upstream
+
+
+@pytest.fixture(scope="package")
+def upstream(tiny):
+    """`real` reads. `tiny` and `hearing` have random weights, so they show the comparisons that hold for any model."""
+    arguments = {
+        "real": lambda: (SMOLVLM, *ONE_TILE),
+        "tiny": lambda: (tiny("qwen2_5_vl"), "--allowed-media-host", "127.0.0.1"),
+        "hearing": lambda: (tiny("qwen2_audio"),),
+    }
+    with ExitStack() as stack:
+        yield cache(lambda name: Upstream(stack.enter_context(Server.serve(*arguments[name]())).url))
+
+
+@pytest.fixture
+def verify(tmp_path):
+    def verify(url, *only, baseline=None, seed=1, timeout_seconds=300, **options):
+        async def main():
+            async with connect(url, timeout_seconds=timeout_seconds) as endpoint:
+                session = Session(endpoint, seed, "127.0.0.1", **options)
+                session.baseline = baseline
+                return await run(session, select(only), tmp_path)
+
+        return asyncio.run(main())
+
+    return verify

@@ -1,0 +1,97 @@
+"""Each probe fails behind a proxy with its fault, and passes behind the same proxy without it."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from mmref.tools.verify.probes import PROBES, resilience
+from tests.support.server import SMOLVLM, SMOLVLM2, Server
+from tests.tools.verify.faults import FAULTS, no_logprobs, sound
+from tests.tools.verify.proxy import ONE_TILE, Proxy
+
+ROOT = Path(__file__).parents[3]
+
+
+def eos_of(tiny):
+    ids = json.loads((tiny("qwen2_5_vl") / "generation_config.json").read_text())["eos_token_id"]
+    return ids if isinstance(ids, int) else ids[0]
+
+
+def statuses(report, status):
+    return {result.name: result.detail for result in report.probes if result.status == status}
+
+
+def test_every_probe_has_a_fault_and_a_section():
+    names = [probe.name for probe in PROBES]
+    assert {probe for probe, *_ in FAULTS} == set(names)
+    headings = (ROOT / "docs/reference/probes.md").read_text().splitlines()
+    assert [line[4:] for line in headings if line.startswith("### ")] == names
+
+
+def case(probe, server, fault, says):
+    """Real weights are slow on the probes that draw many images. Each of those has a quick fault too."""
+    slow = server == "real" and probe in ("baseline", "pages", "colour-modes")
+    return pytest.param(probe, server, fault, says, id=f"{probe}-{fault.__name__}", marks=[pytest.mark.slow] * slow)
+
+
+@pytest.mark.parametrize(("probe", "server", "fault", "says"), [case(*each) for each in FAULTS])
+def test_fault_is_caught(probe, server, fault, says, upstream, verify, tiny, monkeypatch):
+    monkeypatch.setattr(resilience, "SETTLE_SECONDS", 1)
+    options = {"eos_token_id": eos_of(tiny)} if probe == "first-token" else {}
+    with Proxy(upstream(server)) as proxy:
+        if probe == "baseline":
+            options["baseline"] = verify(proxy.url, probe).reference
+        [clean] = verify(proxy.url, probe, **options).probes
+    assert clean.status == "pass", clean
+
+    with Proxy(upstream(server), fault) as proxy:
+        report = verify(proxy.url, probe, **options)
+    [result] = report.probes
+    assert (result.status, report.ok) == ("fail", False), result
+    assert any(says in finding.problem for finding in result.findings), result.findings
+    for finding in result.findings:
+        assert finding.exchanges
+        assert all(json.loads(Path(each.request_file).read_text())["messages"] for each in finding.exchanges)
+
+
+@pytest.mark.parametrize("fault", [sound, no_logprobs(sound)], ids=["logprobs", "text alone"])
+def test_a_model_that_knows_nothing_is_not_a_broken_server(fault, upstream, verify):
+    with Proxy(upstream("tiny"), fault) as proxy:
+        report = verify(proxy.url, seed=2)
+    assert statuses(report, "fail") == {}
+    assert len(statuses(report, "pass")) >= 15
+
+
+def test_an_endpoint_that_takes_only_sound(upstream, verify):
+    report = verify(upstream("hearing").url)
+    assert statuses(report, "fail") == {}
+    assert "audio" in statuses(report, "pass")
+    assert "takes no images" in statuses(report, "not testable")["pictures"]
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize("pattern", ["EPD", "E/PD", "E/P/D", "EP/D"])
+@pytest.mark.parametrize("weights", ["tiny", "real"])
+def test_mmref_passes(weights, pattern, upstream, verify, tiny):
+    model, eos = ([SMOLVLM, *ONE_TILE], 49279) if weights == "real" else ([tiny("qwen2_5_vl")], eos_of(tiny))
+    one_worker, reports = verify(upstream(weights).url, "baseline").reference, []
+    with Server.serve(*model, "--allowed-media-host", "127.0.0.1", pattern=pattern) as server:
+        for number in range(3):
+            seed = int.from_bytes(pattern.encode()) + number
+            reports.append(report := verify(server.url, seed=seed, baseline=one_worker, eos_token_id=eos))
+            print(pattern, seed, *report.probes, sep="\n")
+    for report in reports:
+        assert statuses(report, "fail") == {}
+        assert set(statuses(report, "not testable")) == {"audio"} | (
+            {"video", "long-video"} if weights == "real" else set()
+        )
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(3600)
+def test_mmref_passes_with_real_video_weights(verify):
+    with Server.serve(SMOLVLM2, *ONE_TILE, "--dtype", "bfloat16", pattern="E/P/D") as server:
+        report = verify(server.url, "video", "long-video", timeout_seconds=900)
+    assert set(statuses(report, "pass")) == {"video", "long-video"}, report.probes
