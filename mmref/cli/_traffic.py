@@ -1,4 +1,4 @@
-"""The options with which `mmref bench` and `mmref plan` describe traffic."""
+"""The options with which `mmref bench`, `mmref plan` and `mmref sweep` describe traffic and load."""
 
 import math
 from pathlib import Path
@@ -11,7 +11,7 @@ from mmref.errors import UserError
 if TYPE_CHECKING:
     from mmref.tools.bench.workload import Targets, Workload
 
-TRAFFIC = "Traffic"
+TRAFFIC, LOAD = "Traffic", "Load"
 
 
 def _number(value: float | None) -> float | None:
@@ -32,14 +32,44 @@ Images = Annotated[int | None, _option("Images or pages in a request.", "--image
 ImageSize = Annotated[str | None, _option("Their size, or several with commas between them.", metavar="WxH")]
 VideoSeconds = Annotated[float | None, _option("The length of a video in each request.", min=0, max=3600)]
 VideoSize = Annotated[str | None, _option("The size of its frames.", metavar="WxH")]
-AudioSeconds = Annotated[float | None, _option("The length of a sound in each request.", min=0, max=600)]
+AudioSeconds = Annotated[float | None, _option("The length of the audio in each request.", min=0, max=600)]
 PromptTokens = Annotated[int | None, _option("Tokens of text in a prompt.", min=1, max=1_000_000)]
 OutputTokens = Annotated[int | None, _option("Tokens in an answer.", min=1, max=100_000)]
 TextShare = Annotated[float | None, _option("The share of requests without media.", min=0, max=1)]
 Reuse = Annotated[float | None, _option("The share of the others that repeat earlier media.", min=0, max=1)]
 Trace = Annotated[Path | None, _option("Take the requests from this JSONL file.", metavar="FILE")]
-FirstToken = Annotated[float | None, _option("The target for the first token. Default: 5000.", min=0.001, max=1e9)]
-PerToken = Annotated[float | None, _option("The target for each later token. Default: 100.", min=0.001, max=1e9)]
+FirstToken = Annotated[
+    float | None, _option("The target for the time to first token (TTFT). Default: 5000.", min=0.001, max=1e9)
+]
+PerToken = Annotated[
+    float | None, _option("The target for the time per output token (TPOT). Default: 100.", min=0.001, max=1e9)
+]
+Folder = Annotated[Path | None, _option("Take the media from here.", exists=True, file_okay=False)]
+ExtraBody = Annotated[str, _option("Fields for every request; null removes one.", metavar="JSON")]
+
+Requests = Annotated[
+    int | None, Option(min=1, max=100_000, help="At each level. Default: 4 a stream, 8 or more.", rich_help_panel=LOAD)
+]
+Concurrency = Annotated[str | None, Option(metavar="N,...", help="Requests under way at once.", rich_help_panel=LOAD)]
+Rate = Annotated[str | None, Option(metavar="R,...", help="Poisson arrivals a second.", rich_help_panel=LOAD)]
+Warmup = Annotated[int, Option(min=0, max=1000, help="Untimed requests first.", rich_help_panel=LOAD)]
+ApiKey = Annotated[str | None, Option(envvar="MMREF_API_KEY", help="The endpoints' bearer token.")]
+Timeout = Annotated[float, Option(min=0.1, help="Seconds to wait for each answer.")]
+
+
+def json_object(flag: str, text: str) -> dict[str, Any]:
+    import msgspec
+
+    try:
+        return msgspec.json.decode(text, type=dict[str, Any])
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{flag} is not a JSON object: {error}") from None
+
+
+def media_folder(folder: Path | None, trace: Path | None) -> Path | None:
+    if trace and folder:
+        raise UserError("--folder does not apply to a trace, which names its own media")
+    return folder
 
 
 def traffic(name: str, image_size: str | None, video_size: str | None, trace: Path | None, **more: Any) -> "Workload":

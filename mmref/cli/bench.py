@@ -2,15 +2,13 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Exit, Option
 
 from mmref.cli import _traffic as t
 from mmref.errors import UserError
 from mmref.files import write_whole
-
-LOAD = "Load"
 
 
 def _readable(text: str) -> str:
@@ -30,35 +28,26 @@ def bench(
     output_tokens: t.OutputTokens = None,
     text_share: t.TextShare = None,
     reuse: t.Reuse = None,
-    folder: Annotated[
-        Path | None,
-        Option(exists=True, file_okay=False, help="Take the media from here.", rich_help_panel=t.TRAFFIC),
-    ] = None,
+    folder: t.Folder = None,
     trace: t.Trace = None,
     first_token_ms: t.FirstToken = None,
     per_token_ms: t.PerToken = None,
-    requests: Annotated[
-        int | None,
-        Option(min=1, max=100_000, help="At each level. Default: 4 a stream, 8 or more.", rich_help_panel=LOAD),
-    ] = None,
-    concurrency: Annotated[
-        str | None, Option(metavar="N,...", help="Requests under way at once. Default: 1.", rich_help_panel=LOAD)
-    ] = None,
-    rate: Annotated[
-        str | None, Option(metavar="R,...", help="Poisson arrivals a second.", rich_help_panel=LOAD)
-    ] = None,
-    warmup: Annotated[int, Option(min=0, max=1000, help="Untimed requests first.", rich_help_panel=LOAD)] = 1,
+    requests: t.Requests = None,
+    concurrency: t.Concurrency = None,
+    rate: t.Rate = None,
+    warmup: t.Warmup = 1,
     seed: Annotated[int | None, Option(min=0, help="Draw the same requests as an earlier run.")] = None,
     label: Annotated[list[str] | None, Option(help="A name for each URL, in order. Repeatable.")] = None,
     gpus: Annotated[list[int] | None, Option(min=1, help="The GPUs behind each URL, or behind all.")] = None,
-    extra_body: Annotated[str, Option(metavar="JSON", help="Fields for every request; null removes one.")] = "{}",
+    extra_body: t.ExtraBody = "{}",
     json: Annotated[bool, Option("--json", help="Print the runs as JSON.")] = False,
     save: Annotated[Path | None, Option(dir_okay=False, help="Also write that JSON to this file.")] = None,
+    html: Annotated[Path | None, Option(dir_okay=False, help="Also write the runs as one offline page.")] = None,
     model: Annotated[str | None, Option(help="The model's name, if an endpoint serves several.")] = None,
-    api_key: Annotated[str | None, Option(envvar="MMREF_API_KEY", help="The endpoints' bearer token.")] = None,
-    timeout: Annotated[float, Option(min=0.1, help="Seconds to wait for each answer.")] = 600,
+    api_key: t.ApiKey = None,
+    timeout: t.Timeout = 600,
 ) -> None:
-    """Time endpoints on the same workload, side by side. Exits with 1 if any request fails."""
+    """Time endpoints side by side, on one stream unless a load is given. Exits with 1 if any request fails."""
     import asyncio
     import secrets
     from collections import Counter
@@ -67,6 +56,7 @@ def bench(
     from rich.console import Console
     from rich.progress import Progress
 
+    from mmref.tools.bench.page import page
     from mmref.tools.bench.report import BenchReport, read_report
     from mmref.tools.bench.run import Bench, Level, parse_levels
     from mmref.tools.bench.show import show
@@ -76,16 +66,12 @@ def bench(
     shape = {"images": images, "video_seconds": video_seconds, "audio_seconds": audio_seconds, "reuse": reuse}
     lengths = {"prompt_tokens": prompt_tokens, "output_tokens": output_tokens, "text_share": text_share}
     traffic = t.traffic(workload, image_size, video_size, trace, **shape, **lengths)
-    try:
-        fields = msgspec.json.decode(extra_body, type=dict[str, Any])
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"--extra-body is not a JSON object: {error}") from None
-    if trace and folder:
-        raise UserError("--folder does not apply to a trace, which names its own media")
+    fields, folder = t.json_object("--extra-body", extra_body), t.media_folder(folder, trace)
     if (label and len(label) != len(urls)) or (gpus and len(gpus) not in (1, len(urls))):
         raise UserError(f"give --label and --gpus once for each of the {len(urls)} endpoints and files")
-    if save and not save.parent.is_dir():
-        raise UserError(f"--save {save}: there is no folder {save.parent}")
+    for flag, file in {"--save": save, "--html": html}.items():
+        if file and not file.parent.is_dir():
+            raise UserError(f"{flag} {file}: there is no folder {file.parent}")
 
     files = [url for url in urls if "://" not in url and (url.endswith(".json") or Path(url).is_file())]
     saved = {name: read_report(Path(name)) for name in files}
@@ -115,6 +101,8 @@ def bench(
     try:
         if save:  # first, since printing ends the command if its reader has left
             write_whole(save, f"{report.json()}\n".encode())
+        if html:
+            write_whole(html, page("bench.html.j2", report).encode())
     finally:
         if json:
             print(report.json())

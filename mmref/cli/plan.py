@@ -36,7 +36,8 @@ def plan(
     mm_processor_kwargs: ProcessorOption = "{}",
     dtype: Annotated[Literal["bfloat16", "float16", "float32"], Option(help="Of weights and KV.")] = "bfloat16",
     calibration: Annotated[
-        Path | None, Option(metavar="FILE", help="Take stage costs from this `mmref bench` run of one EPD worker.")
+        Path | None,
+        Option(metavar="FILE", help="Take stage costs from a sweep's record, or from a bench of one EPD worker."),
     ] = None,
     seed: Annotated[int, Option(min=0, help="Of the simulated traffic.")] = 0,
     plot: Annotated[Path | None, Option(dir_okay=False, metavar="FILE.svg", help="Also draw the ranking.")] = None,
@@ -48,18 +49,18 @@ def plan(
 
     from mmref.cli._common import processor_options
     from mmref.cli._model import find_model
-    from mmref.tools.bench.report import read_report
     from mmref.tools.bench.trace import read_trace
     from mmref.tools.bench.workload import Targets
     from mmref.tools.plan import show
     from mmref.tools.plan.hardware import Cluster
     from mmref.tools.plan.plan import Planner
+    from mmref.tools.sweep.record import read_calibration
 
     media = {"images": images, "video_seconds": video_seconds, "audio_seconds": audio_seconds, "reuse": reuse}
     text = {"prompt_tokens": prompt_tokens, "output_tokens": output_tokens, "text_share": text_share}
     traffic = t.traffic(workload, image_size, video_size, trace, **media, **text)
     cluster, options = Cluster.parse(*gpus), processor_options(mm_processor_kwargs)
-    measured = read_report(calibration) if calibration else None
+    measured = read_calibration(calibration) if calibration else None
     if measured and not options:
         options = processor_options(
             msgspec.json.encode(measured.runs[0].options.get("mm_processor_kwargs", {})).decode()

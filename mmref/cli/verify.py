@@ -5,6 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
+from mmref.cli import _launch as launch
 from mmref.errors import UserError
 from mmref.files import write_whole
 
@@ -23,12 +24,9 @@ def verify(
     model: Annotated[str | None, Option(help="The model's name, if the endpoint serves several.")] = None,
     api_key: Annotated[str | None, Option(envvar="MMREF_API_KEY", help="The endpoint's bearer token.")] = None,
     baseline_api_key: Annotated[str | None, Option(help="The baseline's token, if it has another.")] = None,
-    media_host: Annotated[
-        str | None, Option(help="This machine's address as the endpoint sees it, to serve images by URL.")
-    ] = None,
-    eos_token_id: Annotated[
-        int | None, Option(min=0, help="A token that ends the model's answers, to force as the first.")
-    ] = None,
+    media_host: launch.MediaHost = None,
+    eos_token_id: launch.EosTokenId = None,
+    embeddings: launch.Embeddings = None,
     failures: Annotated[Path, Option(file_okay=False, help="The folder for requests that reproduce failures.")] = Path(
         "verify-failures"
     ),
@@ -72,7 +70,7 @@ def verify(
 
     async def probe() -> VerifyReport:
         async with connect(url, api_key, model, timeout) as endpoint:
-            session = Session(endpoint, drawn, media_host, eos_token_id)
+            session = Session(endpoint, drawn, media_host, eos_token_id, launch.embeddings(embeddings))
             session.baseline = None if baseline is None else await trusted(baseline)
             with Live(console=errors, transient=True) as live:
 

@@ -32,7 +32,7 @@ Samples = NDArray[np.float64]  # [channels, samples], within ±1
 class Part(dict[str, Any]):
     """A content part that can say what it shows."""
 
-    def __init__(self, kind: str, content: dict[str, str], label: str) -> None:
+    def __init__(self, kind: str, content: dict[str, str] | str, label: str) -> None:
         super().__init__({"type": kind, kind: content})
         self.label = label
 

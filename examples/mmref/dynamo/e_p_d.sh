@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# E/P/D on Dynamo 1.6.1 + mmref 0.1.0. Arguments go to every worker; Ctrl-C stops them all.
+# E/P/D on Dynamo 1.6.1 + mmref 0.2.0. Arguments go to every worker; Ctrl-C stops them all.
 # Generated from mmref's catalogue. `mmref render` prints it for other models, counts and clusters.
 set -euo pipefail
 

@@ -60,7 +60,7 @@ class Bench:
             return f"a trace of {len(self.trace)} requests"
         return f"{self.workload}, with media from {self.folder.name}" if self.folder else str(self.workload)
 
-    def prepare(self, level: Level) -> list[TrafficRequest]:
+    def prepare(self, level: Level | str) -> list[TrafficRequest]:
         """Each level has media of its own, which an earlier one cannot have left in a cache."""
         random = Random(f"{self.seed} {level}")
         return self.trace or fill(self.workload.requests(self.requests, random), random, self.folder)

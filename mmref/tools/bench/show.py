@@ -7,6 +7,8 @@ from rich.table import Column, Table
 
 from mmref.tools.bench.report import BenchReport, Run, Summary
 
+FEWEST_REQUESTS = {"p90": 10, "p99": 100}  # with fewer, the percentile would only repeat the slowest request
+
 
 def figure(value: float | None) -> str:
     """Three significant digits or more, and never an exponent."""
@@ -15,13 +17,14 @@ def figure(value: float | None) -> str:
     return f"{value:,.{0 if value >= 99.95 else 1 if value >= 9.995 else 2 if value >= 0.1 or not value else 3}f}"
 
 
-def _cells(summary: Summary) -> dict[str, str]:
-    cells = {"requests": f"{summary.requests}" + f" ({summary.failed} failed)" * bool(summary.failed)}
-    times = {"first token": summary.first_token, "per token": summary.per_token, "longest pause": summary.longest_pause}
+def cells(summary: Summary) -> dict[str, str]:
+    shown = {"requests": f"{summary.requests}" + f" ({summary.failed} failed)" * bool(summary.failed)}
+    times = {"TTFT": summary.first_token, "TPOT": summary.per_token, "longest ITL": summary.longest_pause}
     for name, spread in times.items():
-        for point in ("p50", "p99", "max") if name == "longest pause" else ("p50", "p90", "p99"):
-            cells[f"{name} {point}, ms"] = figure(1000 * getattr(spread, point) if spread else None)
-    cells |= {
+        for point in ("p50", "p99", "max") if name == "longest ITL" else ("p50", "p90", "p99"):
+            if summary.requests - summary.failed >= FEWEST_REQUESTS.get(point, 0):
+                shown[f"{name} {point}, ms"] = figure(1000 * getattr(spread, point) if spread else None)
+    shown |= {
         "requests/s": figure(summary.requests_per_second),
         "output tokens/s": figure(summary.tokens_per_second),
         "goodput, requests/s": figure(summary.goodput),
@@ -29,20 +32,23 @@ def _cells(summary: Summary) -> dict[str, str]:
         "media reuse": f"{summary.media_reuse:.0%}",
     }
     if summary.cached_share:
-        cells["prompt found in cache"] = f"{summary.cached_share:.0%}"
-    return cells | {f"  {stage} p50, ms": figure(1000 * seconds) for stage, seconds in summary.stages.items()}
+        shown["prompt found in cache"] = f"{summary.cached_share:.0%}"
+    return shown | {f"  {stage} p50, ms": figure(1000 * seconds) for stage, seconds in summary.stages.items()}
 
 
 def show(report: BenchReport, console: Console) -> None:
+    # The columns are the endpoints, with a table for each level of load. For one endpoint, they are its levels.
+    alone = len({run.label for run in report.runs}) == 1 < len(report.runs)
     groups: dict[tuple[str, str], list[Run]] = {}
     for run in report.runs:
-        groups.setdefault((run.traffic, run.load), []).append(run)
-    for (traffic, load), runs in groups.items():
-        columns = [_cells(run.summary(report.targets)) for run in runs]
-        table = Table("", *(Column(run.label, justify="right", overflow="fold") for run in runs), box=None)
+        groups.setdefault((run.traffic, run.label if alone else run.load), []).append(run)
+    for (traffic, title), runs in groups.items():
+        columns = [cells(run.summary(report.targets)) for run in runs]
+        heads = [Column(run.load if alone else run.label, justify="right", overflow="fold") for run in runs]
+        table = Table("", *heads, box=None)
         for name in dict.fromkeys(name for column in columns for name in column):
             table.add_row(name, *(column.get(name, "–") for column in columns))
-        console.print(f"{load}: {traffic}", style="bold")
+        console.print(f"{title}: {traffic}", style="bold")
         console.print(table, "")
     if len(ranking := report.ranking()) > 1:
         table = Table("", "best at", *(Column(name, justify="right") for name in ("GPUs", "goodput per GPU")), box=None)

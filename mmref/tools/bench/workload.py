@@ -99,7 +99,7 @@ class Targets(Struct, frozen=True):
         return first_token <= self.first_token and (per_token or 0) <= self.per_token
 
     def __str__(self) -> str:
-        return f"first token within {self.first_token:g} s, then {self.per_token * 1000:g} ms a token"
+        return f"TTFT within {self.first_token:g} s and TPOT within {self.per_token * 1000:g} ms"
 
 
 def workload(name: str, **changes: Any) -> Workload:

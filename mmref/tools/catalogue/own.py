@@ -50,6 +50,7 @@ MMREF = Backend(
     name="mmref",
     title="mmref",
     distribution="mmref",
+    processor_flag="--mm-processor-kwargs",
     model="HuggingFaceTB/SmolVLM-256M-Instruct",
     launcher=Launcher(("mmref", "serve")),
     deployments=tuple(map(_deployment, PATTERNS)),

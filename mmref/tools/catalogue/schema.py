@@ -164,6 +164,8 @@ class Backend:
     standalone_launcher: Launcher | None = None
     standalone: tuple[Deployment, ...] = ()
     pitfalls: tuple[Pitfall, ...] = ()
+    processor_flag: str = ""  # takes the options of the model's processor, as JSON
+    processor_key: str = ""  # the key that they go under, if any
 
     def deployment(self, pattern: Pattern | str, standalone: bool = False) -> Deployment:
         """mmref needs no Dynamo, so it has one set of deployments, whatever `standalone` says."""

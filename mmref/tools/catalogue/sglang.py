@@ -204,6 +204,8 @@ SGLANG = Backend(
     name="sglang",
     title="SGLang",
     distribution="sglang",
+    processor_flag="--mm-process-config",
+    processor_key="image",
     model="Qwen/Qwen2.5-VL-3B-Instruct",
     launcher=Launcher(
         ("python", "-m", "dynamo.sglang"), "--model-path", "--tp-size", "--ep-size", "--mem-fraction-static"

@@ -225,6 +225,7 @@ VLLM = Backend(
     name="vllm",
     title="vLLM",
     distribution="vllm",
+    processor_flag="--mm-processor-kwargs",
     model="Qwen/Qwen2.5-VL-3B-Instruct",
     launcher=Launcher(
         ("python", "-m", "dynamo.vllm"),

@@ -40,6 +40,15 @@ def parallelism(options: Options, stages: str) -> list[str]:
     return words
 
 
+def processor_flags(options: Options, processor: dict[str, Any]) -> tuple[str, ...]:
+    """The processor's options, as this engine takes them."""
+    if not processor:
+        return ()
+    if not (flag := options.engine.processor_flag):
+        raise UserError(f"{options.engine.title} has no flag for --mm-processor-kwargs: send them in --extra-body")
+    return flag, compact({options.engine.processor_key: processor} if options.engine.processor_key else processor)
+
+
 def pitfall(options: Options, worker: Worker) -> Pitfall | None:
     """A fault that a flag on this worker mends, for some models."""
     known = () if options.standalone else options.engine.pitfalls

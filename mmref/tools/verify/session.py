@@ -1,7 +1,7 @@
 """What a probe works with: ways to ask, the controls that all probes share, and ways to judge."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import Enum
@@ -99,12 +99,20 @@ def in_words(body: Body) -> str:
 
 class Session:
     def __init__(
-        self, endpoint: Endpoint, seed: int, media_host: str | None = None, eos_token_id: int | None = None
+        self,
+        endpoint: Endpoint,
+        seed: int,
+        media_host: str | None = None,
+        eos_token_id: int | None = None,
+        embeddings: tuple[bytes, bytes] | None = None,
+        compared: Collection[str] = (),
     ) -> None:
         self.endpoint = endpoint
         self.seed = seed
         self.media_host = media_host
         self.eos_token_id = eos_token_id
+        self.embeddings = embeddings  # an image's file, and the file of its embeddings
+        self.compared = compared  # modalities besides images that a baseline is to hold
         self.baseline: Reference | None = None
         self.reference: Reference | None = None  # this endpoint's own answers, to be a later run's baseline
         self.fields: Body = {"temperature": 0, "max_tokens": 12, **LOGPROBS}

@@ -41,6 +41,7 @@ PROBES = (
     Probe(files.colour_modes, "A bare conversion to RGB drops transparency and clips 16-bit values."),
     Probe(files.formats, "The server's image library lacks the format, or an allow-list leaves it out."),
     Probe(files.data_urls, "Data URLs are matched against one spelling, not parsed."),
+    Probe(files.embeddings, "Precomputed embeddings are dropped, or put in the wrong places of the prompt."),
     Probe(clips.video, "Video is dropped between workers, or the server's decoder lacks the codec."),
     Probe(clips.long_video, "Frames are taken from the start of the clip only, or too few are taken."),
     Probe(clips.audio, "Sound is dropped between workers, is not resampled, or loses a channel."),

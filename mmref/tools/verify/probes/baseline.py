@@ -5,6 +5,7 @@ from contextlib import suppress
 from mmref.tools import media
 from mmref.tools.endpoint import Body
 from mmref.tools.verify.answers import IDENTICAL, Answer, drift_at, gap, tolerance
+from mmref.tools.verify.probes.clips import FPS, FRAME, LISTEN, WATCH
 from mmref.tools.verify.report import Reference
 from mmref.tools.verify.session import (
     DESCRIBE,
@@ -22,8 +23,13 @@ LENGTH = 32
 
 async def record(s: Session) -> Reference:
     """The answers that another deployment should match. What this one refuses is left out."""
-    control = await s.control()
-    a, b, c = (card.part for card in control.cards)
+    if s.compared:
+        with suppress(Untestable):  # a model for audio takes no images
+            await s.control()
+        cards = media.cards(s.random, 3)
+    else:
+        cards = (await s.control()).cards
+    a, b, c = (card.part for card in cards)
     tall = media.cards(s.random, 1, (252, 448))[0].part  # another grid, and so other M-RoPE positions
     hot: Body = {"temperature": 1, "max_tokens": 4}
     bodies = {
@@ -36,8 +42,14 @@ async def record(s: Session) -> Reference:
         "penalties": s.body(c, DESCRIBE, frequency_penalty=1.5, max_tokens=LENGTH // 2),
         **{f"seed {n}": s.body(c, DESCRIBE, seed=s.random.randrange(1 << 31), **hot) for n in (1, 2, 3)},
     }
+    if "video" in s.compared:
+        frames = [card.image for card in media.cards(s.random, 4, FRAME)]
+        bodies["a video"] = s.body(media.video(frames, FPS, "four words"), WATCH, max_tokens=LENGTH // 2)
+    if "audio" in s.compared:
+        notes = media.sound(media.tune([s.random.uniform(200, 1200) for _ in range(4)], 16000), 16000, "four notes")
+        bodies["audio"] = s.body(notes, LISTEN, max_tokens=LENGTH // 2)
     answers = {name: await s.send(body) for name, body in bodies.items()}
-    return Reference(s.endpoint.owner, control.noise, {k: v for k, v in answers.items() if not v.reply.error})
+    return Reference(s.endpoint.owner, s.noise, {k: v for k, v in answers.items() if not v.reply.error})
 
 
 async def baseline(s: Session) -> str:

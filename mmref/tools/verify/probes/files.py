@@ -10,7 +10,7 @@ from PIL import ExifTags, Image, ImageOps
 from mmref.tools import media
 from mmref.tools.media import Card, Part
 from mmref.tools.verify.answers import Answer, gap
-from mmref.tools.verify.session import READ, Session, Untestable
+from mmref.tools.verify.session import DESCRIBE, READ, Session, Untestable
 
 FINE_JPEG: dict[str, Any] = {"quality": 100, "subsampling": 0}
 LOSSY = ("data:image/jpeg", "data:image/avif", "data:image/heic")
@@ -124,3 +124,15 @@ async def data_urls(s: Session) -> None:
     }
     twins = {name: Part("image_url", {"url": url}, f"{card.word}, with {name}") for name, url in spellings.items()}
     await _expect_twins(s, right, card.word, twins)
+
+
+async def embeddings(s: Session) -> str:
+    if not s.embeddings:
+        raise Untestable("needs --embeddings, an image and the file of its embeddings")
+    await s.sighted()
+    image, file = s.embeddings
+    right = await s.ask(Part("image_url", {"url": media.data_url(image, "image/png")}, "the image"), DESCRIBE)
+    s.expect_same(
+        right, await s.offer(Part("image_embeds", base64.b64encode(file).decode(), "its embeddings"), DESCRIBE)
+    )
+    return "the embeddings get the image's own answer"
