@@ -8,6 +8,7 @@ sys.path.insert(0, str(Path(__file__).parent / "docs" / "_ext"))
 project = html_title = "mmref"
 
 extensions = ["myst_parser", "sphinx_copybutton", "sphinx_design", "sphinx_reredirects", "handbook"]
+exclude_patterns = ["_ext", "records"]
 myst_enable_extensions = ["attrs_block", "attrs_inline", "colon_fence", "deflist"]
 myst_heading_anchors = 3
 smartquotes = False  # it would turn the two hyphens of a flag into a dash

@@ -10,6 +10,7 @@ from handbook import cli, deployments, http, matrices, performance, planning, ru
 from handbook.markdown import directive
 from handbook.picker import setup_picker
 from handbook.redirects import check_redirects
+from handbook.reports import setup_reports
 
 # Each is a directive: `flag_table("vllm")` writes `{flag-table} vllm`.
 WRITERS: list[Callable[..., str]] = [
@@ -45,6 +46,7 @@ def setup(app: Sphinx) -> ExtensionMetadata:
     app.connect("env-check-consistency", check_redirects)
     app.add_lexer("output", lexer_classes["none"])  # type: ignore[arg-type]
     setup_picker(app)
+    setup_reports(app)
     for write in WRITERS:
         app.add_directive(write.__name__.replace("_", "-"), directive(write))
     return {"parallel_read_safe": True}

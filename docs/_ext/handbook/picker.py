@@ -11,6 +11,7 @@ from sphinx.application import Sphinx
 from sphinx.util.docutils import SphinxDirective
 
 from mmref.cli._model import find_model
+from mmref.files import write_whole
 from mmref.tools.bench.workload import WORKLOADS, Targets
 from mmref.tools.catalogue import BACKENDS
 from mmref.tools.plan import show
@@ -23,10 +24,10 @@ from mmref.tools.render import render
 CHOICES = {
     "Model": {name: name for name in ("Qwen3-VL-8B", "Qwen3-VL-32B", "Qwen3-VL-235B-A22B-FP8")},
     "GPUs": {"8xH100": "8 × H100", "2xH200": "2 × H200"},
-    "Traffic": {  # a workload, and the target for each token in milliseconds
+    "Traffic": {  # a workload, and the TPOT target in milliseconds
         "new-pictures:100": "One image a request",
         "documents:100": "Documents",
-        "documents:20": "Documents, at 20 ms a token",
+        "documents:20": "Documents, at a TPOT of 20 ms",
         "video:100": "Video",
     },
     "Backend": {name: BACKENDS[name].title for name in ("vllm", "sglang", "trtllm")},
@@ -69,8 +70,8 @@ def _start(app: Sphinx) -> None:
         if not error:
             own, static = resources.files(__package__), app.outdir / "_static"
             script = f"const PLANS = {json.dumps(working.result())};\n{(own / 'picker.js').read_text('utf-8')}"
-            (static / "picker.js").write_text(script, encoding="utf-8")
-            (static / "picker.css").write_bytes((own / "picker.css").read_bytes())
+            write_whole(static / "picker.js", script.encode())
+            write_whole(static / "picker.css", (own / "picker.css").read_bytes())
 
     app.connect("build-finished", finish)
 
@@ -96,7 +97,7 @@ def _answer(planner: Planner, command: str) -> tuple[str, str]:
     plan = planner.plan()
     parts = [f'<p class="method">{escape(plan.traffic)}. {escape(show.method(plan))}</p>']
     if plan.layouts:
-        head = "".join(f"<th>{name}</th>" for name in ("Layout", "Gain", "First token", "Per token", "Runs on"))
+        head = "".join(f"<th>{name}</th>" for name in ("Layout", "Gain", "TTFT", "TPOT", "Runs on"))
         lines = ([layout.name, *show.figures(layout)[1:], show.support(plan, layout)] for layout in plan.layouts)
         body = "".join("<tr>" + "".join(f"<td>{escape(cell)}</td>" for cell in line) + "</tr>" for line in lines)
         table = f'<table class="docutils"><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>'
