@@ -13,7 +13,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # the other core is running tests too
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
-pytest.register_assert_rewrite("tests.support")
+pytest.register_assert_rewrite("mmref.maintain.testbed", "tests.support")
 
 
 def pytest_addoption(parser):
@@ -42,7 +42,7 @@ def device(request):
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """`tiny(model_type)` is the folder of a small random checkpoint of that family."""
-    from tests.support.checkpoints import write_checkpoint
+    from mmref.maintain.testbed.checkpoints import write_checkpoint
 
     return cache(lambda model_type: write_checkpoint(model_type, tmp_path_factory.mktemp(model_type)))
 
@@ -50,7 +50,7 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="session")
 def oracle(tiny):
     """`oracle(model_type)` runs that checkpoint in plain transformers."""
-    from tests.support.reference import Reference
+    from mmref.maintain.testbed.reference import Reference
 
     return cache(lambda model_type: Reference(tiny(model_type)))
 

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.support.server import ROOT
+from mmref.maintain.testbed.server import ROOT
 
 pytestmark = pytest.mark.slow
 

@@ -6,10 +6,10 @@ import sys
 import psutil
 import pytest
 
+from mmref.maintain.testbed.media import Clip, blotches
+from mmref.maintain.testbed.reference import Reference
+from mmref.maintain.testbed.server import ROOT, Server, at_once
 from mmref.topology import PATTERNS
-from tests.support.media import Clip, blotches
-from tests.support.reference import Reference
-from tests.support.server import ROOT, Server, at_once
 
 OFFLINE = {"HF_HUB_OFFLINE": "1", "NVIDIA_TF32_OVERRIDE": "0"}
 TALKS = [

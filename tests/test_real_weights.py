@@ -3,10 +3,10 @@
 import av
 import pytest
 
+from mmref.maintain.testbed.media import Clip, data_url, encode_video, sign
+from mmref.maintain.testbed.reference import Reference
+from mmref.maintain.testbed.server import SMOLVLM, SMOLVLM2, Server, at_once
 from mmref.topology import PATTERNS, Pattern
-from tests.support.media import Clip, data_url, encode_video, sign
-from tests.support.reference import Reference
-from tests.support.server import SMOLVLM, SMOLVLM2, Server, at_once
 
 ONE_TILE = {"do_image_splitting": False}
 READ = "What is written here?"

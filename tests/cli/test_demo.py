@@ -3,7 +3,7 @@ import re
 from typer.testing import CliRunner
 
 from mmref.cli import app
-from tests.support.media import blotches
+from mmref.maintain.testbed.media import blotches
 from tests.support.threaded import WorkerTask
 
 

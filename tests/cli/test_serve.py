@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
+from mmref.maintain.testbed.server import SMOLVLM, Server
 from mmref.server.models.download import find_checkpoint
-from tests.support.server import SMOLVLM, Server
 
 
 def mmref(*arguments, env=None):

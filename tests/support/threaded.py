@@ -5,13 +5,13 @@ import threading
 from concurrent.futures import Future
 from unittest.mock import patch
 
+from mmref.maintain.testbed.server import Client
 from mmref.server import messages as m
 from mmref.server.runtime.local.process import WorkerProcess
 from mmref.server.runtime.local.server import LocalServer
 from mmref.server.runtime.local.wire import answer_calls
 from mmref.server.settings import Settings
 from mmref.server.worker.build import build_worker
-from tests.support.server import Client
 
 
 class WorkerTask(WorkerProcess):

@@ -4,11 +4,11 @@ from functools import cache
 
 import pytest
 
+from mmref.maintain.testbed.server import SMOLVLM, Server
 from mmref.tools.endpoint import connect
 from mmref.tools.verify.probes import select
 from mmref.tools.verify.run import run
 from mmref.tools.verify.session import Session
-from tests.support.server import SMOLVLM, Server
 from tests.tools.verify.proxy import ONE_TILE, Upstream
 
 

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from mmref.maintain.benchmarks import cases as c
 from mmref.maintain.benchmarks.figures import Row
 from mmref.maintain.benchmarks.servers import HOME, KV_TOKENS, settle, watching_memory
-from tests.support.server import ROOT, SMOLVLM, SMOLVLM2
+from mmref.maintain.testbed.server import ROOT, SMOLVLM, SMOLVLM2
 
 SIDES = ("vLLM", "mmref")
 START = Row("Start to ready, second launch", "s", "time", 4, 10)

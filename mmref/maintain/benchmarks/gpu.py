@@ -9,10 +9,10 @@ from pathlib import Path
 import torch
 import transformers as tf
 
-from tests.support.checkpoints import write_checkpoint
-from tests.support.media import blotches
-from tests.support.reference import Reference
-from tests.support.server import Server, at_once
+from mmref.maintain.testbed.checkpoints import write_checkpoint
+from mmref.maintain.testbed.media import blotches
+from mmref.maintain.testbed.reference import Reference
+from mmref.maintain.testbed.server import Server, at_once
 
 TEXT = {
     "vocab_size": 152064,

@@ -8,8 +8,8 @@ import timeit
 from mmref.cli._model import find_model
 from mmref.maintain.benchmarks.cases import PHOTO
 from mmref.maintain.benchmarks.figures import Row
+from mmref.maintain.testbed.server import ROOT, SMOLVLM
 from mmref.tools.bench.workload import Item
-from tests.support.server import ROOT, SMOLVLM
 
 
 def limits(rig):

@@ -6,8 +6,8 @@ from msgspec.structs import replace
 
 from mmref.maintain.benchmarks import cases as c
 from mmref.maintain.benchmarks.figures import Row
+from mmref.maintain.testbed.server import SMOLVLM
 from mmref.topology import PATTERNS
-from tests.support.server import SMOLVLM
 
 LONE = replace(c.PHOTO, output_tokens=32)
 MIXED = replace(c.PHOTO, output_tokens=48, text_share=0.5)

@@ -9,6 +9,7 @@ from mmref.maintain.benchmarks.cases import ONE_TILE
 from mmref.maintain.benchmarks.figures import Row
 from mmref.maintain.benchmarks.patterns import half_the_cores
 from mmref.maintain.benchmarks.servers import HOME
+from mmref.maintain.testbed.server import SMOLVLM
 from mmref.tools.bench.report import BenchReport
 from mmref.tools.bench.run import Bench, Level
 from mmref.tools.bench.workload import Targets, Workload
@@ -16,7 +17,6 @@ from mmref.tools.plan.hardware import Cluster
 from mmref.tools.plan.plan import MARGIN, Planner
 from mmref.tools.plan.simulate import Simulation
 from mmref.topology import Pattern
-from tests.support.server import SMOLVLM
 
 PATTERNS = ("2EPD", "E/PD", "EP/D")
 CALIBRATION = Bench(Workload(prompt_tokens=256, output_tokens=128, text_share=0.5), 8, 0, extra_body=ONE_TILE)

@@ -6,7 +6,7 @@ import torch
 import transformers as tf
 
 from mmref.maintain.evidence.tiny_qwen import TEMPLATE, TOKENS
-from tests.support.server import SMOLVLM
+from mmref.maintain.testbed.server import SMOLVLM
 
 
 def write(folder):

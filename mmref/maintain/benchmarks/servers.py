@@ -15,7 +15,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.support.server import ROOT, Server, wait_until
+from mmref.maintain.testbed.server import ROOT, Server, wait_until
 
 HOME = Path.home() / ".cache" / "mmref"
 PEER_VERSION = "0.32.0"

@@ -8,10 +8,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from mmref.maintain.testbed.media import blotches, turns
+from mmref.maintain.testbed.server import at_once, wait_until
 from mmref.server.encoder.cache import EmbeddingCache
 from mmref.server.models.embedding import Embedding
-from tests.support.media import blotches, turns
-from tests.support.server import at_once, wait_until
 from tests.support.threaded import ThreadedServer
 
 

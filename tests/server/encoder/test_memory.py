@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.media import blotches, saved
-from tests.support.server import ROOT, SMOLVLM, Server
+from mmref.maintain.testbed.media import blotches, saved
+from mmref.maintain.testbed.server import ROOT, SMOLVLM, Server
 
 
 def mebibytes(pid):

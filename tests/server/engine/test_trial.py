@@ -7,6 +7,7 @@ from unittest.mock import patch
 import pytest
 import torch
 
+from mmref.maintain.testbed.server import SMOLVLM
 from mmref.server.engine import trial
 from mmref.server.engine.paged import PagedRunner
 from mmref.server.engine.trial import passes_trial
@@ -14,7 +15,6 @@ from mmref.server.kernels.paged_attention import PagedBatch
 from mmref.server.models.checkpoint import Checkpoint
 from mmref.server.models.download import find_checkpoint
 from mmref.server.models.loading import load_model
-from tests.support.server import SMOLVLM
 
 
 @pytest.fixture(scope="module")

@@ -7,8 +7,8 @@ import openai
 import pytest
 from PIL import Image
 
-from tests.support.media import Clip, blotches, data_url, image_part, part, saved, turns
-from tests.support.server import at_once
+from mmref.maintain.testbed.media import Clip, blotches, data_url, image_part, part, saved, turns
+from mmref.maintain.testbed.server import at_once
 from tests.support.threaded import ThreadedServer
 
 TALK = [blotches(1), "What is this?"]

@@ -15,8 +15,8 @@ from msgspec.structs import asdict
 from PIL import Image
 
 from mmref.limits import LIMITS, MIB
-from tests.support.media import blotches, data_url, encode_video, image_part, saved, turns
-from tests.support.server import ROOT, Server, wait_until
+from mmref.maintain.testbed.media import blotches, data_url, encode_video, image_part, saved, turns
+from mmref.maintain.testbed.server import ROOT, Server, wait_until
 from tests.support.threaded import ThreadedServer
 
 MEMORY_CAP = 6 << 30  # of each process's heap and private mappings, PyTorch included

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from tests.support.server import Server
+from mmref.maintain.testbed.server import Server
 
 
 @pytest.mark.slow

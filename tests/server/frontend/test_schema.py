@@ -12,10 +12,10 @@ from openai.types.chat import chat_completion_content_part_image_param as image_
 from openai.types.chat.completion_create_params import CompletionCreateParamsStreaming
 
 from mmref.errors import RequestError
+from mmref.maintain.testbed.media import blotches, data_url, saved
+from mmref.maintain.testbed.server import Server
 from mmref.server.frontend import schema
 from mmref.server.frontend.responses import error_body
-from tests.support.media import blotches, data_url, saved
-from tests.support.server import Server
 
 HELLO = [{"role": "user", "content": "Hello"}]
 # No value of these asks for nothing, except null.

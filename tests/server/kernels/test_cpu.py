@@ -10,13 +10,13 @@ import transformers as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from mmref.maintain.testbed.media import blotches
 from mmref.server.engine.paged import PagedRunner
 from mmref.server.engine.request import Request
 from mmref.server.engine.scheduler import Chunk
 from mmref.server.kernels import cpu
 from mmref.server.kernels.cpu.pages import to_packed, to_plain
 from mmref.server.messages import Sampling
-from tests.support.media import blotches
 from tests.support.threaded import ThreadedServer
 
 pytestmark = pytest.mark.skipif(not cpu.suits(torch.ones(1)), reason="the kernels step aside on this machine")

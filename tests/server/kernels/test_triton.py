@@ -8,13 +8,13 @@ import pytest
 import torch
 import transformers as tf
 
+from mmref.maintain.testbed.server import ROOT
 from mmref.server.engine.paged import PagedRunner
 from mmref.server.engine.request import Request
 from mmref.server.engine.scheduler import Chunk
 from mmref.server.kernels.paged_attention import PagedBatch, Segment, paged_attention
 from mmref.server.kernels.vision_attention import Packing, packed_attention
 from mmref.server.messages import Sampling
-from tests.support.server import ROOT
 
 pytest.importorskip("triton")
 
@@ -78,8 +78,8 @@ def test_the_kernels_compile_for_an_h100_and_fit_its_shared_memory():
 
 
 def test_cuda_ipc_between_worker_processes(device, tiny, oracle):
-    from tests.support.media import blotches
-    from tests.support.server import Server
+    from mmref.maintain.testbed.media import blotches
+    from mmref.maintain.testbed.server import Server
 
     if device == "cpu":
         pytest.skip("needs a GPU")

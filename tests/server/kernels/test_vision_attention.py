@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from mmref.errors import UserError
+from mmref.maintain.testbed.media import blotches
 from mmref.server.kernels.vision_attention import Packing, packed_attention, vision_backend
-from tests.support.media import blotches
 from tests.support.threaded import ThreadedServer
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")

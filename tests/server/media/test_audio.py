@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 
 from mmref.errors import RequestError
+from mmref.maintain.testbed.media import RATE, encode_audio, tone
 from mmref.server.media.audio import load_audio
-from tests.support.media import RATE, encode_audio, public_file, tone
+from tests.support.media import public_file
 
 
 def pitch(samples):

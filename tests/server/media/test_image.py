@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 from PIL import Image, ImageCms, PngImagePlugin
 
 from mmref.errors import RequestError
+from mmref.maintain.testbed.media import blotches, saved
 from mmref.server.media.image import image_size, load_image
-from tests.support.media import HLG, PQ, as_hdr, blotches, public_file, saved
+from tests.support.media import HLG, PQ, as_hdr, public_file
 
 CLEAN = blotches(0, (48, 32))
 Turn = Image.Transpose

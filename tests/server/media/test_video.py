@@ -10,9 +10,10 @@ from PIL import Image
 
 from mmref.errors import RequestError
 from mmref.limits import LIMITS
+from mmref.maintain.testbed.media import blotches, encode_audio, encode_video, saved, tone
 from mmref.server.media.fetch import Fetcher
 from mmref.server.media.video import load_video
-from tests.support.media import HLG, PQ, as_hdr, blotches, encode_audio, encode_video, public_file, saved, tone
+from tests.support.media import HLG, PQ, as_hdr, public_file
 
 
 def numbered(count):

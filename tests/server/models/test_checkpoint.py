@@ -10,12 +10,12 @@ from safetensors.torch import load_file, save_file
 
 from mmref.errors import RequestError
 from mmref.families import FAMILIES
+from mmref.maintain.testbed.media import blotches, saved
 from mmref.server.encoder.offline import embed_file
 from mmref.server.models.checkpoint import Checkpoint
 from mmref.server.models.embedding import load_embedding
 from mmref.server.models.fingerprint import ENCODER_WEIGHTS, fingerprint
 from mmref.server.models.loading import load_model
-from tests.support.media import blotches, saved
 
 CPU = torch.device("cpu")
 

@@ -5,12 +5,12 @@ import pytest
 import torch
 from torch import bfloat16, float16, float32
 
+from mmref.maintain.testbed.media import blotches, encode_video, saved
 from mmref.server.media.item import media_item
 from mmref.server.models import dtype as module
 from mmref.server.models.checkpoint import Checkpoint
 from mmref.server.models.dtype import cast_features, config_dtype, resolve_dtype
 from mmref.server.models.preprocess import Preprocessor
-from tests.support.media import blotches, encode_video, saved
 from tests.support.threaded import ThreadedServer
 
 

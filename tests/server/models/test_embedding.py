@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 from mmref.cli import app
 from mmref.errors import UserError
 from mmref.families import FAMILIES
-from tests.support.media import Clip, blotches, encode_audio, encode_video, saved, tone
+from mmref.maintain.testbed.media import Clip, blotches, encode_audio, encode_video, saved, tone
 from tests.support.threaded import ThreadedServer
 
 IMAGE, CLIP, SOUND = blotches(1, (200, 90)), Clip([blotches(seed) for seed in range(4)]), tone(440)

@@ -6,10 +6,10 @@ import pytest
 from transformers import AutoConfig
 
 from mmref.families import FAMILIES
+from mmref.maintain.testbed.checkpoints import RECIPES, WINDOW
+from mmref.maintain.testbed.media import Clip, blotches, tone
+from mmref.maintain.testbed.server import ROOT, SMOLVLM, SMOLVLM2, Server, at_once
 from mmref.topology import PATTERNS
-from tests.support.checkpoints import RECIPES, WINDOW
-from tests.support.media import Clip, blotches, tone
-from tests.support.server import ROOT, SMOLVLM, SMOLVLM2, Server, at_once
 from tests.support.threaded import ThreadedServer
 
 TOKENS = 32

@@ -7,10 +7,10 @@ import torch
 from transformers.image_utils import SizeDict
 
 from mmref.families import FAMILIES, options_for
+from mmref.maintain.testbed.media import Clip, blotches, encode_video, saved, tone
 from mmref.server.media.item import media_item
 from mmref.server.models.checkpoint import Checkpoint
 from mmref.server.models.preprocess import Preprocessor
-from tests.support.media import Clip, blotches, encode_video, saved, tone
 from tests.support.threaded import ThreadedServer
 
 SIZES = [(1, 1), (100, 3), (3, 100), (26, 28), (1093, 5), (3, 3)]

@@ -12,8 +12,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support.media import blotches, image_part, saved, turns
-from tests.support.server import CHECKED, Server, at_once, wait_until
+from mmref.maintain.testbed.media import blotches, image_part, saved, turns
+from mmref.maintain.testbed.server import CHECKED, Server, at_once, wait_until
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 

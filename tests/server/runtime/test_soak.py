@@ -13,8 +13,8 @@ import psutil
 import pytest
 
 from mmref.limits import MIB
-from tests.support.media import Clip, blotches, saved
-from tests.support.server import Server
+from mmref.maintain.testbed.media import Clip, blotches, saved
+from mmref.maintain.testbed.server import Server
 
 STALL_SECONDS = 5
 TOKENS = 16

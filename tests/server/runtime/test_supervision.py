@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from mmref.errors import WorkerLost
+from mmref.maintain.testbed.server import wait_until
 from mmref.server import messages as m
 from mmref.server.frontend.router import Router
-from tests.support.server import wait_until
 from tests.support.threaded import ThreadedServer
 
 

@@ -13,7 +13,7 @@ import torch
 
 from mmref.errors import RequestError
 from mmref.maintain.benchmarks.owner import nixl_on_loopback, owner
-from tests.support.server import wait_until
+from mmref.maintain.testbed.server import wait_until
 
 
 def test_a_slot_is_used_again():

@@ -4,9 +4,9 @@ import pytest
 import torch
 from safetensors import safe_open
 
+from mmref.maintain.testbed.media import Clip, blotches, turns
+from mmref.maintain.testbed.server import at_once, wait_until
 from mmref.topology import PATTERNS
-from tests.support.media import Clip, blotches, turns
-from tests.support.server import at_once, wait_until
 from tests.support.threaded import ThreadedServer
 
 TALK = [blotches(1), "What is this?"]

@@ -11,10 +11,10 @@ from transformers.models.qwen3_vl.video_processing_qwen3_vl import smart_resize 
 from mmref.cli._model import find_model
 from mmref.families import FAMILIES, no_tiling
 from mmref.maintain import presets as configs
+from mmref.maintain.testbed.server import SMOLVLM
 from mmref.tools.bench.content import fill
 from mmref.tools.bench.workload import Item, TrafficRequest
 from mmref.tools.plan.presets import presets
-from tests.support.server import SMOLVLM
 from tests.support.threaded import ThreadedServer
 
 ITEMS = {

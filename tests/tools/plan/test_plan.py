@@ -14,6 +14,7 @@ from mmref.cli import app
 from mmref.cli._model import find_model
 from mmref.errors import UserError
 from mmref.families import FAMILIES
+from mmref.maintain.testbed.server import ROOT
 from mmref.tools.bench.trace import read_trace
 from mmref.tools.bench.workload import Item, TrafficRequest, Workload
 from mmref.tools.check import check_text
@@ -22,7 +23,6 @@ from mmref.tools.plan.hardware import GPUS, Cluster
 from mmref.tools.plan.plan import MARGIN, Planner
 from mmref.tools.plan.published import PUBLISHED, direction
 from mmref.topology import Pattern
-from tests.support.server import ROOT
 
 LARGE = "Qwen/Qwen3-VL-235B-A22B-Instruct"
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from mmref.maintain.testbed.server import SMOLVLM, SMOLVLM2, Server
 from mmref.tools.verify.probes import PROBES, resilience
-from tests.support.server import SMOLVLM, SMOLVLM2, Server
 from tests.tools.verify.faults import FAULTS, no_logprobs, sound
 from tests.tools.verify.proxy import ONE_TILE, Proxy
 

@@ -16,8 +16,8 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.media import turns
-from tests.support.server import IDLE_GAUGES, ROOT, wait_until
+from mmref.maintain.testbed.media import turns
+from mmref.maintain.testbed.server import IDLE_GAUGES, ROOT, wait_until
 
 EXAMPLES = ROOT / "examples" / "mmref" / "dynamo"
 NEW_NETWORK = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else [])]

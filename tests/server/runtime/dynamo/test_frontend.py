@@ -5,12 +5,12 @@ import sys
 
 import pytest
 
+from mmref.maintain.testbed.media import Clip, blotches, image_part, saved, sign
+from mmref.maintain.testbed.reference import Reference
+from mmref.maintain.testbed.server import SMOLVLM, at_once
 from mmref.server.models.download import find_checkpoint
 from mmref.topology import PATTERNS
 from tests.server.runtime.dynamo.hosts import EXAMPLES, Client, Host
-from tests.support.media import Clip, blotches, image_part, saved, sign
-from tests.support.reference import Reference
-from tests.support.server import SMOLVLM, at_once
 
 TALK = [blotches(1), "What is this?"]
 ONE_TILE = {"do_image_splitting": False}

@@ -9,9 +9,9 @@ from itertools import count
 
 import pytest
 
+from mmref.maintain.testbed.media import blotches
+from mmref.maintain.testbed.server import wait_until
 from tests.server.runtime.dynamo.hosts import EXAMPLES, OWN_MEMORY, Client, Host, require
-from tests.support.media import blotches
-from tests.support.server import wait_until
 
 pytestmark = pytest.mark.slow
 

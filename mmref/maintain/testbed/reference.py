@@ -1,6 +1,8 @@
-"""The oracle: plain transformers, in float32, sharing no code with mmref."""
+"""The oracle: plain transformers, in float32, sharing no code with mmref's server."""
 
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pytest
@@ -8,38 +10,39 @@ import torch
 from transformers import AutoModelForMultimodalLM, AutoProcessor
 from transformers.video_utils import VideoMetadata
 
-from tests.support.media import RATE, Clip
+from mmref.maintain.testbed.media import RATE, Clip, Turn
 
 TOLERANCE = 1e-3
 
 
 @dataclass
 class Expected:
-    prompt: list
-    tokens: list
+    prompt: list[int]
+    tokens: list[int]
     logprobs: torch.Tensor  # [tokens, vocabulary]
     text: str
 
-    def check(self, answer, choice=0):
+    def check(self, answer: dict[str, Any], choice: int = 0) -> None:
         """`answer` is a response made with `logprobs` and `return_token_ids`."""
-        choice = answer["choices"][choice]
+        chosen = answer["choices"][choice]
         assert answer["prompt_token_ids"] == self.prompt
-        assert choice["token_ids"] == self.tokens
-        assert choice["message"]["content"] == self.text
-        for token, expected, entry in zip(self.tokens, self.logprobs, choice["logprobs"]["content"], strict=True):
+        assert chosen["token_ids"] == self.tokens
+        assert chosen["message"]["content"] == self.text
+        for token, expected, entry in zip(self.tokens, self.logprobs, chosen["logprobs"]["content"], strict=True):
             assert entry["logprob"] == pytest.approx(float(expected[token]), abs=TOLERANCE)
             top = [each["logprob"] for each in entry["top_logprobs"]]
             assert top == pytest.approx(expected.topk(len(top)).values.tolist(), abs=TOLERANCE)
 
 
 class Reference:
-    def __init__(self, model, device="cpu", dtype=torch.float32):
+    def __init__(self, model: str | Path, device: str = "cpu", dtype: torch.dtype = torch.float32) -> None:
         self.processor = AutoProcessor.from_pretrained(model)
         self.model = AutoModelForMultimodalLM.from_pretrained(model, dtype=dtype).to(device)
 
-    def inputs(self, *conversation, **options):
-        kinds = {str: "text", Clip: "video", np.ndarray: "audio"}
-        messages, media = [], {"image": [], "video": [], "audio": []}
+    def inputs(self, *conversation: Turn, **options: Any) -> Any:
+        kinds: dict[type, str] = {str: "text", Clip: "video", np.ndarray: "audio"}
+        messages = []
+        media: dict[str, list[Any]] = {"image": [], "video": [], "audio": []}
         for number, items in enumerate(conversation):
             content = []
             for item in items:
@@ -65,10 +68,12 @@ class Reference:
         bos = self.processor.tokenizer.bos_token
         return self.processor(text=[text], add_special_tokens=not text.startswith(bos), return_tensors="pt", **options)
 
-    def expect(self, *conversation, max_tokens=8, generation=None, **options):
+    def expect(
+        self, *conversation: Turn, max_tokens: int = 8, generation: dict[str, Any] | None = None, **options: Any
+    ) -> Expected:
         return self.generate(self.inputs(*conversation, **options), max_tokens, **generation or {})
 
-    def generate(self, inputs, max_tokens, **generation):
+    def generate(self, inputs: Any, max_tokens: int, **generation: Any) -> Expected:
         inputs = inputs.to(self.model.device, dtype=torch.float32)
         with torch.backends.cudnn.flags(allow_tf32=False):
             output = self.model.generate(

@@ -1,10 +1,15 @@
 """Tiny random checkpoints of every family, from the real model and processor classes. They need no network."""
 
 import argparse
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
 
 import torch
 import transformers as tf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+
+Recipe = tuple[Any, dict[str, Any]]  # a processor, and the arguments of the model's config
 
 CONTEXT = 2048
 WINDOW = 24  # of sliding and chunked layers: shorter than any prompt with an image
@@ -13,7 +18,7 @@ WINDOW = 24  # of sliding and chunked layers: shorter than any prompt with an im
 CORPUS = [argparse.__doc__, *["User: You are provided the following frames.\n\nFrame from 00:01:\n\n What is"] * 9]
 
 
-def _tokenizer(specials, adds_bos=False, **named):
+def _tokenizer(specials: list[str], *, adds_bos: bool = False, **named: Any) -> Any:
     bpe = Tokenizer(models.BPE())
     bpe.pre_tokenizer, bpe.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
@@ -28,9 +33,9 @@ def _tokenizer(specials, adds_bos=False, **named):
     )
 
 
-def _template(start="<bos>", by_modality=False, **pads):
+def _template(start: str = "<bos>", *, by_modality: bool = False, **placeholders: str) -> str:
     """`by_modality` puts images, then videos, before a message's text, as LLaVA's templates do."""
-    writes = {**pads, "text": "{{ part.text }}"}
+    writes = {**placeholders, "text": "{{ part.text }}"}
     cases = [f"{{% if part.type == '{kind}' %}}{written}{{% endif %}}" for kind, written in writes.items()]
     loops = [
         f"{{% for part in m.content %}}{case}{{% endfor %}}" for case in (cases if by_modality else ["".join(cases)])
@@ -39,7 +44,7 @@ def _template(start="<bos>", by_modality=False, **pads):
     return start + "{% for m in messages %}" + turn + "{% endfor %}{% if add_generation_prompt %}Assistant:{% endif %}"
 
 
-def _text(tokenizer, **more):
+def _text(tokenizer: Any, **more: Any) -> dict[str, Any]:
     return {
         "vocab_size": len(tokenizer),
         "hidden_size": 64,
@@ -54,12 +59,12 @@ def _text(tokenizer, **more):
     } | more
 
 
-def _vision(**more):
+def _vision(**more: Any) -> dict[str, Any]:
     sizes = {"hidden_size": 64, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
     return sizes | {"image_size": 64, "patch_size": 8} | more
 
 
-def _smolvlm(model_type):
+def _smolvlm(model_type: str) -> Recipe:
     tiles = [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
     tokenizer = _tokenizer(["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>", *tiles])
     tile = {"max_image_size": {"longest_edge": 64}}
@@ -74,7 +79,7 @@ def _smolvlm(model_type):
     return processor, {"text_config": text, "vision_config": _vision(), "image_token_id": processor.image_token_id}
 
 
-def _llava(model_type):
+def _llava(model_type: str) -> Recipe:
     tokenizer = _tokenizer(["<image>", "<video>"], adds_bos=True)
     sizes = {"size": {"shortest_edge": 48}, "crop_size": {"height": 48, "width": 48}}
     shared = {"patch_size": 8, "vision_feature_select_strategy": "default", "num_additional_image_tokens": 1}
@@ -93,10 +98,12 @@ def _llava(model_type):
     return tf.LlavaNextVideoProcessor(videos, images, tokenizer, template, **shared), config
 
 
-def _qwen(model_type):
+def _qwen(model_type: str) -> Recipe:
     names = {"image": "image_pad", "video": "video_pad", "vision_start": "vision_start", "vision_end": "vision_end"}
     tokenizer = _tokenizer([f"<|{name}|>" for name in names.values()])
-    template = _template(**{kind: f"<|vision_start|><|{kind}_pad|><|vision_end|>" for kind in ("image", "video")})
+    template = _template(
+        image="<|vision_start|><|image_pad|><|vision_end|>", video="<|vision_start|><|video_pad|><|vision_end|>"
+    )
     patch = 16 if model_type.startswith("qwen3") else 14
     sizes = {"patch_size": patch, "size": {"shortest_edge": 64 * 64, "longest_edge": 192 * 192}}
     rope = {
@@ -104,10 +111,8 @@ def _qwen(model_type):
         "rope_theta": 1000.0,
         "mrope_section": [2, 3, 3] if "3_5" in model_type else [4, 6, 6],
     }
-    text, vision = (
-        _text(tokenizer, rope_parameters=rope, num_attention_heads=2, num_key_value_heads=1),
-        {"depth": 2, "patch_size": patch},
-    )
+    text = _text(tokenizer, rope_parameters=rope, num_attention_heads=2, num_key_value_heads=1)
+    vision: dict[str, Any] = {"depth": 2, "patch_size": patch}
     # The CPU kernels take a width of 192, whose heads of 24 they must pad. They leave one of 32 to the stock layers.
     vision["num_heads"], width = (2, 32) if "3_5" in model_type else (8, 192)
     projected = {"hidden_size": width, "intermediate_size": 48, "out_hidden_size": 64}
@@ -136,8 +141,12 @@ def _qwen(model_type):
     return processor, {"text_config": text, "vision_config": vision, **ids}
 
 
-def _gemma3(_):
-    named = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"}
+def _gemma3(_: str) -> Recipe:
+    named: dict[str, Any] = {
+        "boi_token": "<start_of_image>",
+        "eoi_token": "<end_of_image>",
+        "image_token": "<image_soft_token>",
+    }
     tokenizer = _tokenizer([], adds_bos=True, **named)
     images = tf.Gemma3ImageProcessor(
         size={"height": 64, "width": 64},
@@ -154,7 +163,7 @@ def _gemma3(_):
     return processor, config | ids
 
 
-def _llama4(_):
+def _llama4(_: str) -> Recipe:
     names = ("image", "image_start", "image_end", "patch", "tile_x_separator", "tile_y_separator")
     tokenizer = _tokenizer([f"<|{name}|>" for name in names])
     images = tf.Llama4ImageProcessor(size={"height": 64, "width": 64}, max_patches=4)
@@ -170,7 +179,7 @@ def _llama4(_):
     }
 
 
-def _qwen2_audio(_):
+def _qwen2_audio(_: str) -> Recipe:
     tokenizer = _tokenizer(["<|AUDIO|>", "<|audio_bos|>", "<|audio_eos|>"])
     template = _template(audio="Audio: <|audio_bos|><|AUDIO|><|audio_eos|>\n")
     processor = tf.Qwen2AudioProcessor(tf.WhisperFeatureExtractor(feature_size=32, chunk_length=6), tokenizer, template)
@@ -188,7 +197,7 @@ def _qwen2_audio(_):
     }
 
 
-RECIPES = {
+RECIPES: dict[str, Callable[[str], Recipe]] = {
     **dict.fromkeys(["idefics3", "smolvlm"], _smolvlm),
     **dict.fromkeys(["llava", "llava_next_video"], _llava),
     **dict.fromkeys(["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"], _qwen),
@@ -198,7 +207,7 @@ RECIPES = {
 }
 
 
-def write_checkpoint(model_type, folder):
+def write_checkpoint(model_type: str, folder: Path) -> Path:
     processor, arguments = RECIPES[model_type](model_type)
     config = tf.AutoConfig.for_model(model_type, **arguments)
     torch.manual_seed(0)
