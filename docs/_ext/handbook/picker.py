@@ -5,6 +5,7 @@ from concurrent.futures import ProcessPoolExecutor
 from html import escape
 from importlib import resources
 from itertools import product
+from pathlib import Path
 
 from docutils import nodes
 from sphinx.application import Sphinx
@@ -68,7 +69,7 @@ def _start(app: Sphinx) -> None:
     def finish(app: Sphinx, error: Exception | None) -> None:
         pool.shutdown()
         if not error:
-            own, static = resources.files(__package__), app.outdir / "_static"
+            own, static = resources.files(__package__), Path(app.outdir, "_static")
             script = f"const PLANS = {json.dumps(working.result())};\n{(own / 'picker.js').read_text('utf-8')}"
             write_whole(static / "picker.js", script.encode())
             write_whole(static / "picker.css", (own / "picker.css").read_bytes())

@@ -1,6 +1,7 @@
 """Each record's report, as `mmref sweep` writes it, in the built site's reports/ folder."""
 
 from contextlib import suppress
+from pathlib import Path
 
 from docutils import nodes
 from sphinx.application import Sphinx
@@ -44,7 +45,7 @@ def _write_reports(app: Sphinx, error: Exception | None) -> None:
     if error or app.builder.format != "html":
         return
     for name, record in records().items():
-        path = app.outdir / report_path(name)
+        path = Path(app.outdir, report_path(name))  # in Sphinx's own paths, `replace` is the method of a string
         path.parent.mkdir(exist_ok=True)
         write_whole(path, sweep_page(record, _recommended_script(record)).encode(errors="replace"))
 
