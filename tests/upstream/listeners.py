@@ -21,7 +21,7 @@ import httpx
 import psutil
 from PIL import Image
 
-from mmref.maintain.evidence.peers import URL
+URL = "http://127.0.0.1:8000/v1"
 
 
 def media(kind, level):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from mmref.maintain.evidence import peers
 from mmref.maintain.evidence.peers import PEER, QWEN_2_5, QWEN_AUDIO, SGLANG_PEER, SMOLVLM, folder_of, in_peer, install
 from mmref.tools.render import Options, render
 from mmref.topology import PATTERNS
@@ -26,7 +27,7 @@ def served(backend, script, model, kind="image"):
     elif backend == "vllm":
         command = in_peer(script, "--max-model-len", "2048", peer=install(PEER))
     else:
-        command = in_peer(script, peer=install(SGLANG_PEER))
+        command = in_peer(script, *peers.sglang_cpu_flags(), peer=SGLANG_PEER)
     env = os.environ | {"MODEL": str(folder_of(model)), "DEVICE": "cpu", "HF_HUB_OFFLINE": "1"}
     unshare = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else []), "sh", "-c", NETWORK, "sh"]
     command = [*unshare, sys.executable, "-m", "tests.upstream.listeners", kind, *command]

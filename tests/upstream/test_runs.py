@@ -1,12 +1,15 @@
-"""The recorded runs, made again on the real engines. Nothing committed is changed."""
+"""The committed records, made again on the real engines. Nothing committed is changed."""
+
+import subprocess
+import sys
 
 import pytest
 
-from mmref.maintain.evidence.runs import run_isolated
+from mmref.maintain.evidence.sweeps import SWEEPS
 
-pytestmark = pytest.mark.upstream
+pytestmark = [pytest.mark.upstream, pytest.mark.timeout(3600)]
 
 
-@pytest.mark.parametrize("backend", ["vllm", "mmref", "mmref-dynamo", "transformers"])
-def test_the_examples_agree_with_one_worker_unless_a_fix_is_taken_out(backend, tmp_path):
-    assert run_isolated([backend], tmp_path / "runs.json"), f"the answers are in {tmp_path}"
+@pytest.mark.parametrize("name", SWEEPS)
+def test_a_sweep_comes_out_as_its_record_says(name):
+    assert subprocess.run([sys.executable, "-m", "mmref.maintain.evidence", "--check", name]).returncode == 0

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Sets up SGLang's own wheel, with Dynamo and NIXL, to run on a CPU in a throwaway environment.
-# Its compiled kernels are left out and five files are patched, so this shows behaviour, never speed.
+# Its compiled kernels are left out and a few files are patched, so this shows behaviour, never speed.
 #
 #   mmref/maintain/evidence/sglang-cpu.sh DIR
 #   . DIR/env.sh                        then: examples/sglang/e_pd.sh "${SGLANG_CPU_FLAGS[@]}"
@@ -11,7 +11,7 @@ dir=$(realpath -m "${1:?usage: sglang-cpu.sh DIR}")
 
 pin() {
   python3 -c 'import sys, tomllib; print(tomllib.load(sys.stdin.buffer)[sys.argv[1]][sys.argv[2]])' "$@" \
-    <"$(dirname "$0")/../../mmref/tools/catalogue/snapshots/pins.toml"
+    <"$(dirname "$0")/../../tools/catalogue/snapshots/pins.toml"
 }
 dynamo=$(pin dynamo ai-dynamo)
 
@@ -23,7 +23,7 @@ pip install torch==2.13.0 torchvision==0.28.0 transformers==5.12.1 triton accele
   sentencepiece setproctitle "sglang-router==$(pin standalone sglang-router)" soundfile tiktoken \
   uvicorn uvloop watchfiles xgrammar xxhash zstandard
 pip install --no-deps "sglang==$(pin dynamo sglang)" "ai-dynamo==$dynamo" "ai-dynamo-runtime==$dynamo" \
-  nixl==1.5.2 nixl-cu12==1.5.2
+  nixl==1.5.2 nixl-cu12==1.5.2 av decord2 torchaudio==2.11.1
 site=$("$dir/bin/python" -c 'import site; print(site.getsitepackages()[0])')
 
 # torchvision's CUDA operators do not load beside CPU-only torch. Serving images needs none of them.
@@ -53,8 +53,8 @@ PY
 
 # KV is registered with NIXL as GPU memory whatever the device.
 sed -i 's/"VRAM"/"DRAM"/g' "$site"/sglang/srt/disaggregation/{nixl/conn,decode}.py
-# torchaudio is a CUDA build too, and SGLang uses it only to resample.
-sed -i 's/^    import torchaudio$//' "$site/sglang/srt/utils/common.py"
+# torchaudio's compiled part needs CUDA too. SGLang uses it only to resample, which is plain PyTorch.
+rm -f "$site"/torchaudio/lib/*.so
 # Dynamo's receiver of embeddings would fill 8 GiB of host memory at start-up.
 sed -i 's/buffer_size=2 \* 8 \* 1024 \* 1024 \* 256 \* 2/buffer_size=1 << 28/' "$site/dynamo/common/multimodal/embedding_transfer.py"
 

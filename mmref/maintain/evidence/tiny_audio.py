@@ -15,7 +15,7 @@ TEXT_ONLY = (
 )
 
 
-def write(tokenizer_file, folder):
+def write(tokenizer_file: str, folder: str) -> None:
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_file=tokenizer_file, eos_token="<|im_end|>", pad_token="<|endoftext|>", chat_template=TEXT_ONLY
     )

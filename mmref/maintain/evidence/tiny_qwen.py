@@ -1,7 +1,7 @@
-"""Write a tiny Qwen-VL with random weights: `tiny_qwen.py qwen2.5|qwen3 TOKENIZER_JSON FOLDER`.
+"""Write a tiny Qwen2.5-VL with random weights: `tiny_qwen.py TOKENIZER_JSON FOLDER`.
 
 Dynamo's encode worker knows only Qwen's vision towers, and the smallest real one is too slow for a CPU. Its answers
-are nonsense, but they depend on the image. Run it with the engine's own Python, whose transformers will load it.
+are nonsense, but they depend on the media. Run it with the engine's own Python, whose transformers will load it.
 """
 
 import sys
@@ -18,13 +18,16 @@ TOKENS = {
 TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n"
     "{% if message.content is string %}{{ message.content }}{% else %}{% for part in message.content %}"
-    "{% if part.type == 'text' %}{{ part.text }}{% else %}<|vision_start|><|image_pad|><|vision_end|>{% endif %}"
+    "{% if part.type == 'text' %}{{ part.text }}"
+    "{% elif part.type in ['video', 'video_url'] %}<|vision_start|><|video_pad|><|vision_end|>"
+    "{% else %}<|vision_start|><|image_pad|><|vision_end|>{% endif %}"
     "{% endfor %}{% endif %}<|im_end|>\n{% endfor %}<|im_start|>assistant\n"
 )
 WIDTH = 128
+PIXELS = {"shortest_edge": 4096, "longest_edge": 65536}  # the least and the most in an image or a frame
 
 
-def write(family, tokenizer_file, folder):
+def write(tokenizer_file: str, folder: str) -> None:
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_file=tokenizer_file, eos_token="<|im_end|>", pad_token="<|endoftext|>"
     )
@@ -42,22 +45,13 @@ def write(family, tokenizer_file, folder):
         "eos_token_id": tokenizer.eos_token_id,
     }
     vision = {"depth": 2, "hidden_size": WIDTH, "intermediate_size": 2 * WIDTH, "num_heads": 2}
-    vision["out_hidden_size"] = WIDTH
-    if family == "qwen2.5":
-        name, patch, video = "Qwen2_5_VL", 14, transformers.Qwen2VLVideoProcessor()
-        vision["fullatt_block_indexes"] = [1]
-    else:
-        name, patch, video = "Qwen3VL", 16, transformers.Qwen3VLVideoProcessor()
-        vision["deepstack_visual_indexes"] = [0]
-        text["head_dim"] = 64
-        text["rope_parameters"]["mrope_interleaved"] = True
+    tower = vision | {"out_hidden_size": WIDTH, "fullatt_block_indexes": [1]}
     ids = {key: tokenizer.convert_tokens_to_ids(token) for key, token in TOKENS.items()}
-    config = getattr(transformers, f"{name}Config")(text_config=text, vision_config=vision, **ids)
+    config = transformers.Qwen2_5_VLConfig(text_config=text, vision_config=tower, **ids)
     torch.manual_seed(0)
-    getattr(transformers, f"{name}ForConditionalGeneration")(config).to(torch.bfloat16).save_pretrained(folder)
-    images = transformers.Qwen2VLImageProcessor(patch_size=patch, size={"shortest_edge": 4096, "longest_edge": 65536})
-    processor = getattr(transformers, f"{name}Processor")
-    processor(images, tokenizer, video, chat_template=TEMPLATE).save_pretrained(folder)
+    transformers.Qwen2_5_VLForConditionalGeneration(config).to(torch.bfloat16).save_pretrained(folder)
+    images, videos = transformers.Qwen2VLImageProcessor(size=PIXELS), transformers.Qwen2VLVideoProcessor(size=PIXELS)
+    transformers.Qwen2_5_VLProcessor(images, tokenizer, videos, chat_template=TEMPLATE).save_pretrained(folder)
     images.save_pretrained(folder)
 
 
