@@ -119,7 +119,8 @@ def sweep(
     hardware = machine.find_hardware()
     if gpus:
         cluster = Cluster.parse(gpus)
-        hardware = Hardware(hardware.cpu, hardware.cores, cluster.gpu.name, cluster.count)
+        named = ("", 0) if cluster.gpu.name == "CPU" else (cluster.gpu.name, cluster.count)
+        hardware = Hardware(hardware.cpu, hardware.cores, *named)
     elif format == "slurm":
         raise UserError("--format slurm runs on other machines, so name their GPUs, as in --gpus 16xH100")
     if Path(model).expanduser().is_dir():

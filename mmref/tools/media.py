@@ -1,4 +1,4 @@
-"""Images, video and sound drawn from a random generator, and the content parts that carry them."""
+"""Images, video and audio drawn from a random generator, and the content parts that carry them."""
 
 import base64
 import io
@@ -127,14 +127,14 @@ def video(
 
 
 def tune(notes: Sequence[float], rate: int) -> Samples:
-    """Half a second of each frequency, with overtones. It is the same sound at any rate from 16 kHz up."""
+    """Half a second of each frequency, with overtones. It is the same tune at any rate from 16 kHz up."""
     time = np.arange(rate // 2) / rate
     envelope = np.sin(2 * np.pi * time) ** 2
     waves = [sum(np.sin(2 * np.pi * note * n * time) / n for n in range(1, int(6000 / note) + 1)) for note in notes]
     return np.concatenate([0.4 * envelope * wave for wave in waves])[None]
 
 
-def sound(samples: Samples, rate: int, shows: str, format: str = "wav") -> Part:
+def audio_part(samples: Samples, rate: int, shows: str, format: str = "wav") -> Part:
     layout = ("mono", "stereo")[len(samples) - 1]
     frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(samples, np.float32), "fltp", layout)
     frame.sample_rate = rate

@@ -17,7 +17,7 @@ def upstream(tiny):
     """`real` reads. `tiny` and `hearing` have random weights, so they show the comparisons that hold for any model."""
     arguments = {
         "real": lambda: (SMOLVLM, *ONE_TILE),
-        "tiny": lambda: (tiny("qwen2_5_vl"), "--allowed-media-host", "127.0.0.1"),
+        "tiny": lambda: (tiny("qwen2_5_vl"), "--allowed-media-host", "127.0.0.1", "--enable-mm-embeds"),
         "hearing": lambda: (tiny("qwen2_audio"),),
     }
     with ExitStack() as stack:

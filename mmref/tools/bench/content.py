@@ -100,7 +100,7 @@ def _draw(item: Item, random: Random) -> Part:
     if item.kind == "audio":
         notes = [random.uniform(200, 800) for _ in range(math.ceil(2 * item.seconds))]
         samples = media.tune(notes, DRAWN_RATE)[:, : math.ceil(item.seconds * DRAWN_RATE)]
-        return media.sound(samples, DRAWN_RATE, "a tune")
+        return media.audio_part(samples, DRAWN_RATE, "a tune")
     if item.kind == "image":
         return media.image_part(card(item.size), "a word", "JPEG", quality=90)
     scenes = [card((width - width % 2, height - height % 2)) for _ in range(4)]  # H.264 halves both sides for colour

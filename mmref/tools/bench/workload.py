@@ -17,11 +17,11 @@ SMALLEST_SIDE, LARGEST_SIDE = 32, 16384
 
 
 class Item(Struct, frozen=True):
-    """An image, a video or a sound. Items that are equal are the same file."""
+    """An image, a video or an audio clip. Items that are equal are the same file."""
 
     kind: Modality
     key: int
-    size: Size | None  # unknown for a URL in a trace; (0, 0) for a sound
+    size: Size | None  # unknown for a URL in a trace; (0, 0) for audio
     seconds: float = 0
 
 
@@ -70,7 +70,7 @@ class Workload(Struct, frozen=True):
         parts = [
             f"{self.images} image{'s' * (self.images > 1)} of {sizes}" * bool(self.images),
             f"{self.video_seconds:g} s of {self.video_size[0]}×{self.video_size[1]} video" * bool(self.video_seconds),
-            f"{self.audio_seconds:g} s of sound" * bool(self.audio_seconds),
+            f"{self.audio_seconds:g} s of audio" * bool(self.audio_seconds),
             f"{self.prompt_tokens} tokens of text in, {self.output_tokens} out",
             f"{self.text_share:.0%} text only" * bool(self.text_share),
             f"{self.reuse:.0%} media reuse" * bool(self.reuse),

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from statistics import fmean, pvariance
 
 from mmref.tools.bench.report import Run
 from mmref.tools.bench.run import MOST_STREAMS, Bench, Level
@@ -14,14 +15,14 @@ SATURATED = 1.15  # four times the streams must bring this much more throughput,
 RATE_TRIALS = 4
 TRIAL_SECONDS = 20  # of arrivals, unless that is too few requests or too many
 FEWEST_REQUESTS, MOST_REQUESTS = 16, 1024
-DRIFT = 0.05  # between two runs on one machine, however many requests each has
+DRIFT = 0.07  # between two runs on one machine, however many requests each has
 
 
 @dataclass
 class Timing:
     runs: list[Run] = field(default_factory=list)
-    goodput: float = 0
-    noise: float = 0
+    goodput: float = 0.0
+    noise: float = 0.0
 
 
 @dataclass
@@ -50,7 +51,7 @@ class LoadTest:
         if self.levels:
             best = max([await trial(level) for level in self.levels], key=lambda run: run.summary(self.targets).goodput)
             timing.goodput = best.summary(self.targets).goodput
-            timing.noise = timing.goodput * _relative_noise(best)
+            timing.noise = timing.goodput * self._relative_noise(best)
             return timing
 
         # A short trial can end before an overloaded queue has grown. So the search first finds the capacity with
@@ -76,7 +77,7 @@ class LoadTest:
             if missed - sustained < DRIFT * missed:
                 break
             rate = (sustained + missed) / 2
-        timing.noise = math.hypot(timing.goodput * _relative_noise(run), max(0, missed - sustained) / 2)
+        timing.noise = math.hypot(timing.goodput * self._relative_noise(run), max(0, missed - sustained) / 2)
         return timing
 
     def count(self, level: Level) -> int:
@@ -97,7 +98,9 @@ class LoadTest:
     def _attainment(self, run: Run) -> float:
         return sum(self.targets.met(each.first_token, each.per_token) for each in run.answered) / len(run.samples)
 
-
-def _relative_noise(run: Run) -> float:
-    """The standard error of a count of that many arrivals, and the machine's own drift."""
-    return math.hypot(1 / math.sqrt(len(run.samples)), DRIFT)
+    def _relative_noise(self, run: Run) -> float:
+        """Two standard errors, of the share that is good and of the mean latency, and the machine's own drift."""
+        count, good = len(run.samples), self._attainment(run)
+        latencies = [each.ended - each.sent for each in run.samples]
+        variance = (1 - good) / (good or 1) + pvariance(latencies) / (fmean(latencies) ** 2 or 1)
+        return math.hypot(2 * math.sqrt(variance / count), DRIFT)

@@ -60,7 +60,7 @@ class Launch:
         with self.log.open("ab") as log:
             # In a session of its own, so that Ctrl-C reaches only the sweep, which then stops it in order.
             self.guard = subprocess.Popen(
-                [sys.executable, "-m", "mmref.tools.sweep.guard", "bash", *map(str, command)],
+                [sys.executable, "-P", "-m", "mmref.tools.sweep.guard", "bash", *map(str, command)],
                 env=self.env,
                 stdin=subprocess.PIPE,
                 stdout=log,

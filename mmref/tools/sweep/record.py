@@ -68,7 +68,7 @@ class LayoutRecord(Struct, kw_only=True):
     pattern: str
     status: Literal["ok", "wrong", "failed"] = "failed"
     goodput: float | None = None  # good requests a second; None if the layout was not timed
-    noise: float = 0  # how far another run's goodput may be from this one's
+    noise: float = 0.0  # how far another run's goodput may be from this one's
     predicted: float | None = None
     name: str
     gpus: int  # 0 on a CPU

@@ -166,7 +166,7 @@ class Session:
         return answered(await self.send(self.body(*pieces, **fields)))
 
     async def offer(self, *pieces: Piece, **fields: Any) -> Answer:
-        """A request that a sound server may decline."""
+        """A request that a correct server may decline."""
         answer = await self.send(self.body(*pieces, **fields))
         if answer.refused:
             raise Untestable(f"refused with {answer.reply.error}")

@@ -151,3 +151,12 @@ def test_mmref_adds_its_stages(tiny):
     assert {"preprocess", "encode", "prefill", "decode", "embeddings transfer", "KV transfer"} <= set(summary["stages"])
     assert (summary["output_tokens"], summary["media_reuse"]) == (3, 0.5)
     assert 0.3 < summary["cached_share"] < 0.5
+
+
+def test_one_endpoints_levels_stand_side_by_side_with_only_the_percentiles_that_they_support(paced, tmp_path):
+    words = (paced.url, *SMALL, "--concurrency", "1,4", "--label", "<i>mine</i>", "--html", tmp_path / "page.html")
+    few, many = invoke(*words, "--requests", 10), invoke(*words, "--requests", 100)
+    assert any("1 stream" in line and "4 streams" in line for line in few.splitlines())
+    assert ("TTFT p90" in few, "p99" in few, "TTFT p99" in many) == (True, False, True)
+    page = (tmp_path / "page.html").read_text()
+    assert ("&lt;i&gt;mine" in page, "<i>" in page, page.count("<circle")) == (True, False, 4)

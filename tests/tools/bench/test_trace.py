@@ -53,7 +53,7 @@ def test_media_is_measured_and_repeats_are_known(read, tmp_path):
 
 
 def test_sound_is_measured_and_text_is_counted_in_bytes(read):
-    sound = media.sound(media.tune([440] * 3, 16000), 16000, "a tune")
+    sound = media.audio_part(media.tune([440] * 3, 16000), 16000, "a tune")
     (request,) = read(line(sound | {"text": None}, {"type": "text", "text": "表" * 8}))
     assert (request.items[0].kind, request.items[0].seconds, request.text_tokens) == ("audio", 1.5, 6)
     assert request.body["messages"][0]["content"][0]["input_audio"] == sound["input_audio"]

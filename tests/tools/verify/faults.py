@@ -89,7 +89,7 @@ def no_logprobs(fault):
     return named(f"{fault.__name__}_without_logprobs", stripped)
 
 
-def sound(body, forward, memory):
+def correct(body, forward, memory):
     return forward(body)
 
 
@@ -340,6 +340,11 @@ def drops_tool_images(body, forward, memory):
     return forward(remove(body, tool_images(body)))
 
 
+@caught_by("embeddings", "the prompt has")
+def drops_embeddings(body, forward, memory):
+    return forward(remove(body, parts(body, "image_embeds")))
+
+
 @caught_by("orientation", "EXIF 3")
 @caught_by("colour-modes", "RGBA")
 @caught_by("colour-modes", "tRNS")
@@ -401,7 +406,7 @@ def rewrite_sounds(body, change):
         with av.open(io.BytesIO(base64.b64decode(item["data"]))) as file:
             planar = av.AudioResampler("fltp")
             frames = [each.to_ndarray() for frame in file.decode(audio=0) for each in planar.resample(frame)]
-            item.update(media.sound(*change(np.hstack(frames), file.streams.audio[0].rate), "")["input_audio"])
+            item.update(media.audio_part(*change(np.hstack(frames), file.streams.audio[0].rate), "")["input_audio"])
     return body
 
 

@@ -15,7 +15,7 @@ from mmref.cli import app
 from mmref.errors import UserError
 from mmref.tools.endpoint import api_url
 from mmref.tools.verify import session
-from tests.tools.verify.faults import converts_to_rgb, links, needs_a_whole_patch, normalises_twice, pixels, sound
+from tests.tools.verify.faults import converts_to_rgb, correct, links, needs_a_whole_patch, normalises_twice, pixels
 from tests.tools.verify.proxy import Proxy, Refusal
 
 
@@ -28,7 +28,7 @@ def command(tmp_path, monkeypatch):
 
 @pytest.fixture
 def proxy(upstream):
-    return lambda fault=sound: Proxy(upstream("tiny"), fault)
+    return lambda fault=correct: Proxy(upstream("tiny"), fault)
 
 
 def results(outcome):

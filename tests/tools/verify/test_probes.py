@@ -5,9 +5,11 @@ from pathlib import Path
 
 import pytest
 
+from mmref.maintain.testbed.media import blotches, saved
 from mmref.maintain.testbed.server import SMOLVLM, SMOLVLM2, Server
+from mmref.server.encoder.offline import embed_file
 from mmref.tools.verify.probes import PROBES, resilience
-from tests.tools.verify.faults import FAULTS, no_logprobs, sound
+from tests.tools.verify.faults import FAULTS, correct, no_logprobs
 from tests.tools.verify.proxy import ONE_TILE, Proxy
 
 ROOT = Path(__file__).parents[3]
@@ -39,6 +41,9 @@ def case(probe, server, fault, says):
 def test_fault_is_caught(probe, server, fault, says, upstream, verify, tiny, monkeypatch):
     monkeypatch.setattr(resilience, "SETTLE_SECONDS", 1)
     options = {"eos_token_id": eos_of(tiny)} if probe == "first-token" else {}
+    if probe == "embeddings":
+        image = saved(blotches(1))
+        options["embeddings"] = image, embed_file(tiny("qwen2_5_vl"), "a.png", image, None, {}, "cpu", "float32")
     with Proxy(upstream(server)) as proxy:
         if probe == "baseline":
             options["baseline"] = verify(proxy.url, probe).reference
@@ -55,7 +60,7 @@ def test_fault_is_caught(probe, server, fault, says, upstream, verify, tiny, mon
         assert all(json.loads(Path(each.request_file).read_text())["messages"] for each in finding.exchanges)
 
 
-@pytest.mark.parametrize("fault", [sound, no_logprobs(sound)], ids=["logprobs", "text alone"])
+@pytest.mark.parametrize("fault", [correct, no_logprobs(correct)], ids=["logprobs", "text alone"])
 def test_a_model_that_knows_nothing_is_not_a_broken_server(fault, upstream, verify):
     with Proxy(upstream("tiny"), fault) as proxy:
         report = verify(proxy.url, seed=2)
@@ -63,7 +68,7 @@ def test_a_model_that_knows_nothing_is_not_a_broken_server(fault, upstream, veri
     assert len(statuses(report, "pass")) >= 15
 
 
-def test_an_endpoint_that_takes_only_sound(upstream, verify):
+def test_an_endpoint_that_takes_only_audio(upstream, verify):
     report = verify(upstream("hearing").url)
     assert statuses(report, "fail") == {}
     assert "audio" in statuses(report, "pass")
@@ -84,7 +89,7 @@ def test_mmref_passes(weights, pattern, upstream, verify, tiny):
             print(pattern, seed, *report.probes, sep="\n")
     for report in reports:
         assert statuses(report, "fail") == {}
-        assert set(statuses(report, "not testable")) == {"audio"} | (
+        assert set(statuses(report, "not testable")) == {"audio", "embeddings"} | (
             {"video", "long-video"} if weights == "real" else set()
         )
 

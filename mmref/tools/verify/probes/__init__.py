@@ -44,7 +44,7 @@ PROBES = (
     Probe(files.embeddings, "Precomputed embeddings are dropped, or put in the wrong places of the prompt."),
     Probe(clips.video, "Video is dropped between workers, or the server's decoder lacks the codec."),
     Probe(clips.long_video, "Frames are taken from the start of the clip only, or too few are taken."),
-    Probe(clips.audio, "Sound is dropped between workers, is not resampled, or loses a channel."),
+    Probe(clips.audio, "Audio is dropped between workers, is not resampled, or loses a channel."),
     Probe(resilience.odd_sizes, "The processor rejects a side shorter than a patch, or takes it for the channels."),
     Probe(resilience.damaged_file, "A decoding error is not caught for the one request that caused it."),
     Probe(resilience.disconnects, "A hang-up is not passed on to every worker that holds part of the request."),

@@ -46,7 +46,9 @@ async def record(s: Session) -> Reference:
         frames = [card.image for card in media.cards(s.random, 4, FRAME)]
         bodies["a video"] = s.body(media.video(frames, FPS, "four words"), WATCH, max_tokens=LENGTH // 2)
     if "audio" in s.compared:
-        notes = media.sound(media.tune([s.random.uniform(200, 1200) for _ in range(4)], 16000), 16000, "four notes")
+        notes = media.audio_part(
+            media.tune([s.random.uniform(200, 1200) for _ in range(4)], 16000), 16000, "four notes"
+        )
         bodies["audio"] = s.body(notes, LISTEN, max_tokens=LENGTH // 2)
     answers = {name: await s.send(body) for name, body in bodies.items()}
     return Reference(s.endpoint.owner, s.noise, {k: v for k, v in answers.items() if not v.reply.error})

@@ -1,4 +1,4 @@
-"""Video and sound, where the endpoint takes them."""
+"""Video and audio, where the endpoint takes them."""
 
 import math
 import os
@@ -108,23 +108,23 @@ async def long_video(s: Session) -> str:
 async def audio(s: Session) -> str:
     await _calibrate(s)
     low, high = ([s.random.uniform(pitch, 1.5 * pitch) for _ in range(4)] for pitch in (150, 1200))
-    first, cost = await _first(s, "audio", media.sound(media.tune(high, 16000), 16000, "high notes"), LISTEN)
-    second = await s.ask(media.sound(media.tune(low, 16000), 16000, "low notes"), LISTEN)
-    await s.expect_change(first, second, "changing the sound")
+    first, cost = await _first(s, "audio", media.audio_part(media.tune(high, 16000), 16000, "high notes"), LISTEN)
+    second = await s.ask(media.audio_part(media.tune(low, 16000), 16000, "low notes"), LISTEN)
+    await s.expect_change(first, second, "changing the audio")
     s.tally.checked.append("16 kHz WAV")
 
     for rate, format in ((44100, "wav"), (48000, "wav"), (44100, "mp3")):
         with s.case(f"{rate / 1000:g} kHz stereo {format.upper()}"):
             samples = media.tune(high, rate)
-            answer = await s.ask(media.sound(samples.repeat(2, 0), rate, "high notes", format), LISTEN)
+            answer = await s.ask(media.audio_part(samples.repeat(2, 0), rate, "high notes", format), LISTEN)
             _expect_length(first, answer, cost)
-            if s.differ(first, answer):  # a model that pads every sound to one length shows nothing in its count
-                slowed = await s.ask(media.sound(samples, 16000, "the same samples, slowed"), LISTEN)
+            if s.differ(first, answer):  # a model that pads every clip to one length shows nothing in its count
+                slowed = await s.ask(media.audio_part(samples, 16000, "the same samples, slowed"), LISTEN)
                 if not s.differ(slowed, answer) and 2 * _distance(slowed, answer) < _distance(first, answer):
-                    raise Failure("the answer is that for the sound slowed down", first, slowed, answer)
+                    raise Failure("the answer is that for the audio slowed down", first, slowed, answer)
 
     with s.case("the right channel"):
         sides = [np.pad(media.tune(notes, 16000), ((1, 0), (0, 0))) for notes in (high, low)]
-        one, other = [await s.ask(media.sound(side, 16000, "notes on the right only"), LISTEN) for side in sides]
+        one, other = [await s.ask(media.audio_part(side, 16000, "notes on the right only"), LISTEN) for side in sides]
         await s.expect_change(one, other, "changing it")
     return f"{', '.join(s.tally.checked)}; 2 s cost {cost:,} tokens"
