@@ -11,7 +11,7 @@ BUNDLED := annotated-types av fastapi httpcore2 httptools httpx2 huggingface_hub
 
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: setup demo docs lint test test-docs test-backends test-gpu bundle test-all bench
+.PHONY: setup demo docs lint test test-docs test-backends test-evidence test-gpu bundle test-all bench
 
 setup: $(READY)
 
@@ -46,6 +46,9 @@ test-docs: $(READY)
 
 test-backends: $(READY)
 	$(BIN)/pytest -m upstream --timeout 3600
+
+test-evidence: $(READY)
+	$(BIN)/python -m mmref.maintain.evidence --check mmref mmref-dynamo
 
 ifdef BUNDLE
 test-gpu: export PYTHONPATH := $(CURDIR):$(CURDIR)/_build/bundle

@@ -7,6 +7,8 @@ on:
     branches: [main]
     paths: &pinned
       - mmref/tools/catalogue/snapshots/**
+      - mmref/maintain/snapshots/**
+      - mmref/maintain/evidence/**
       - tests/upstream/**
   pull_request:
     paths: *pinned

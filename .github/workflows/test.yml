@@ -21,9 +21,20 @@ jobs:
         with:
           path: _build/html
 
+  # mmref's own cells say "ran", so the sweeps behind them must still end as their records say.
+  evidence:
+    runs-on: ubuntu-latest
+    timeout-minutes: 90
+    steps:
+      - uses: actions/checkout@v4
+      - uses: ./.github/actions/setup
+      - name: Let each sweep make its network namespace
+        run: sudo sysctl --ignore kernel.apparmor_restrict_unprivileged_userns=0
+      - run: make test-evidence
+
   publish:
     if: github.event_name == 'push'
-    needs: test
+    needs: [test, evidence]
     runs-on: ubuntu-latest
     concurrency: pages
     permissions:

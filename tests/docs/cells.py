@@ -1,22 +1,23 @@
 """Each matrix cell, worked out a second time without the catalogue's verdicts.
 
-The grounds are the parsers' snapshots, the example scripts, and what the pinned source was seen to hold or lack. The
-catalogue only says which words were looked up: a cell flipped there disagrees with this, and so does one whose
-citation was bent to suit, because the wheel then no longer bears the citation out.
+The evidence is the records, the parsers' snapshots, the example scripts, and what the pinned source was seen to hold or
+lack. The catalogue only says which words were looked up: a cell flipped there disagrees with this, and so does one
+whose citation was bent to suit, because the wheel then no longer bears the citation out.
 """
 
-import hashlib
-import json
 import re
 from functools import cache
-from importlib import metadata
 from xml.etree import ElementTree
 
+from markdown_it import MarkdownIt
+from mdit_py_plugins.attrs import attrs_plugin
+
+from handbook import matrices
 from mmref.server.frontend.api import openapi
 from mmref.tools import catalogue
-from mmref.tools.catalogue import evidence
-from mmref.tools.catalogue.snapshots import holds, pins, snapshots
+from mmref.tools.catalogue.snapshots import holds, snapshots
 from mmref.tools.check import check_text
+from tests.docs.backing import backing
 from tests.docs.pages import ROOT
 
 BACKENDS = {"vLLM": "vllm", "SGLang": "sglang", "TensorRT-LLM": "trtllm", "mmref": "mmref"}
@@ -74,19 +75,6 @@ def parses(backend, pattern):
     return not report.findings and commands == [command] * len(wanted) and modes == wanted
 
 
-def ran(backend, pattern):
-    path = script(backend, pattern)
-    digest = hashlib.sha256((ROOT / path).read_text().encode()).hexdigest()
-    releases = pins()["dynamo"] | {"mmref": metadata.version("mmref")}
-    return any(
-        (run["script"], run["sha256"]) == (path, digest)
-        and all(run["versions"].get(name, version) == version for name, version in releases.items())
-        and not run.get("without_fix_for")
-        and run["probes"]["pictures"]["status"] == run["probes"]["baseline"]["status"] == "pass"
-        for run in json.loads(evidence.RUNS.read_text())
-    )
-
-
 def of_pattern(backend, pattern):
     if not backend.startswith("mmref"):
         parser, workers = snapshots()[f"dynamo.{backend}"], pattern.split("/")
@@ -98,7 +86,7 @@ def of_pattern(backend, pattern):
             return "no"
     if not parses(backend, pattern):
         return "a broken script"
-    return "ran" if ran(backend, pattern) else "parsed"
+    return backing(backend, pattern, "pattern") or "parsed"
 
 
 def own_parts():
@@ -108,9 +96,9 @@ def own_parts():
 
 def of_modality(backend, pattern, modality):
     workers, level = pattern.split("/"), of_pattern(backend, pattern)
-    if level == "no":
-        return "no"
-    level = level if modality == "image" else "parsed"  # the recorded runs send images
+    if level in ("no", "a broken script"):
+        return level
+    level = backing(backend, pattern, modality) or "parsed"
     if backend.startswith("mmref"):
         return f"{workers[0]} {level}" if f"{modality}_url" in own_parts() else "no"
     encoder, prefiller = READERS[backend]
@@ -142,14 +130,14 @@ def of_input(backend, form):
         takes = says(reader[backend], "safetensors")
     else:
         takes = says("get_image_bytes" if backend == "sglang" else "validate_url", "https" if form == "URL" else "data")
-    level = "ran" if form == "Data URL" and ran(backend, "EPD") else "parsed"  # the recorded runs send data URLs
+    level = backing(backend, None, ("urls", "pictures", "embeddings")[FORMS.index(form)]) or "parsed"
     return {True: level, False: "no", None: "unknown"}[takes]
 
 
 def of_standalone(backend, pattern):
-    workers = pattern.split("/")
+    workers, ran = pattern.split("/"), backing(backend, pattern, "pattern", standalone=True)
     if backend == "trtllm":  # no wheel, so no snapshot: this repeats its docs, which name no encoder role
-        return "no" if workers[0] == "E" else "documented"
+        return "no" if workers[0] == "E" else ran or "documented"
     parser = snapshots()[f"{backend} serve"]
     to_encoder, to_decoder = {"vllm": ("--ec-transfer-config", "--kv-transfer-config")}.get(
         backend, ("--encoder-urls", "--disaggregation-mode")
@@ -158,7 +146,7 @@ def of_standalone(backend, pattern):
         return "no"
     # Several servers need something to route between them, and only SGLang's router is among the pins.
     has_router = any(name.startswith(f"{backend}_router") for name in snapshots())
-    return "parsed" if len(workers) == 1 or has_router else "documented"
+    return ran or ("parsed" if len(workers) == 1 or has_router else "documented")
 
 
 def expected(corner, row, column, page):
@@ -195,3 +183,15 @@ def wrong_cells(html, page=""):
         for corner, row, column, cell, _ in shown(html)
         if cell != (derived := expected(corner, row, column, page))
     ]
+
+
+def drawn():
+    """The matrices of multimodal/index as HTML, without the minute that building the site takes."""
+    tables = (
+        matrices.pattern_matrix(),
+        matrices.modality_matrix(),
+        matrices.input_matrix(),
+        matrices.standalone_matrix(),
+    )
+    parser = MarkdownIt("commonmark").enable("table").use(attrs_plugin, spans=True)
+    return parser.render(re.sub(r"(?m)^:.*", "", "\n".join(tables)))

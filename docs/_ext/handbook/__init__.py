@@ -1,4 +1,4 @@
-"""What the site draws from the code: diagrams, matrices, flag tables and reference pages."""
+"""What the site draws from the code: diagrams, matrices, reports, flag tables and reference pages."""
 
 from collections.abc import Callable
 
@@ -22,7 +22,9 @@ WRITERS: list[Callable[..., str]] = [
     deployments.pitfall,
     http.http_reference,
     matrices.backend_matrix,
-    matrices.grounds,
+    matrices.cell_evidence,
+    matrices.cell_faults,
+    matrices.evidence_count,
     matrices.input_matrix,
     matrices.input_table,
     matrices.modality_matrix,
@@ -36,7 +38,7 @@ WRITERS: list[Callable[..., str]] = [
     planning.published_gains,
     runs.baseline_results,
     runs.probe_failures,
-    runs.probe_matrix,
+    runs.probe_results,
     runs.recorded_runs,
 ]
 

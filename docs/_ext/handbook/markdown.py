@@ -41,5 +41,16 @@ def prose(phrase: str) -> str:
     return f"{marked if keeps_case else marked[0].upper() + marked[1:]}."
 
 
+def literal(text: str) -> str:
+    """Text from a record, which anyone may have written. Each sign becomes an entity, so none is read as markup."""
+    return re.sub(r"[^\w ]|_", lambda sign: f"&#{ord(sign[0])};", re.sub(r"\s+", " ", text))
+
+
+def literal_with_code(text: str) -> str:
+    """The same, except that what stands between backticks is shown as code."""
+    parts = re.split(r"`([^`]+)`", " ".join(text.split()))
+    return "".join(code(part) if index % 2 else literal(part) for index, part in enumerate(parts))
+
+
 def html(markup: str) -> str:
     return f"```{{raw}} html\n{markup}\n```"

@@ -1,58 +1,73 @@
-"""The support matrices, and the page of evidence that each of their cells links to."""
+"""The support matrices, and the list of what stands behind each of their cells."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
 
-from handbook.markdown import code, prose, table
-from mmref.tools.catalogue import (
-    BACKENDS,
-    INPUT_FORMS,
-    MODALITIES,
-    Deployment,
-    InputForm,
-    Modality,
-    Symbol,
-    evidence,
-    release,
-    versions,
-)
+from handbook.evidence import Cell, all_cells, cells_of, of_input, of_modality, of_pattern
+from handbook.markdown import code, literal, literal_with_code, prose, table
+from handbook.runs import cause, cell_link, machine_and_weights, run_link
+from mmref.tools.catalogue import BACKENDS, INPUT_FORMS, MODALITIES, Modality, Symbol, release, versions
 from mmref.topology import PATTERNS
 
-CHECKOUT = Path(__file__).parents[3]
+
+def pattern_matrix() -> str:
+    rows = {_title(name): [*map(of_pattern, each.deployments)] for name, each in BACKENDS.items()}
+    return _matrix("Backend", rows) + _where_it_ran(rows)
 
 
-@dataclass(frozen=True)
-class Cell:
-    anchor: str
-    claim: str
-    evidence: evidence.Evidence
-    worker: str = ""
-
-    def __str__(self) -> str:
-        level = self.evidence.level
-        worker = f"**{self.worker}** " if self.worker else ""
-        return f"[[{worker}{level}](#{self.anchor})]{{.level .{level}}}"
+def standalone_matrix(backend: str = "") -> str:
+    names = [backend] if backend else [name for name, each in BACKENDS.items() if each.standalone]
+    return _matrix("Engine", {_title(name, True): [*map(of_pattern, BACKENDS[name].standalone)] for name in names})
 
 
-def _of_pattern(deployment: Deployment) -> Cell:
-    anchor = f"{deployment.backend}-{deployment.pattern.name.lower().replace('/', '-')}"
-    found = evidence.of_pattern(deployment, CHECKOUT)
-    if deployment.standalone:
-        return Cell(f"{anchor}-alone", f"{deployment.pattern} without Dynamo", found)
-    return Cell(anchor, deployment.pattern.name, found)
+def modality_matrix() -> str:
+    return "\n".join(
+        _matrix(modality.title(), {_title(name): _modality_row(name, modality) for name in BACKENDS})
+        for modality in MODALITIES
+    )
 
 
-def _of_modality(deployment: Deployment, modality: Modality) -> Cell:
-    worker = deployment.media[modality].worker
-    claim = f"{deployment.pattern}, {modality}" + (f" on the {worker} worker" if worker else "")
-    found = evidence.of_modality(deployment, modality, CHECKOUT)
-    return Cell(f"{_of_pattern(deployment).anchor}-{modality}", claim, found, worker)
+def input_matrix() -> str:
+    rows = [[_title(name), *(_badge(of_input(name, form)) for form in INPUT_FORMS)] for name in BACKENDS]
+    return table(["Backend", *INPUT_FORMS.values()], rows, "matrix")
 
 
-def _of_input(backend: str, form: InputForm) -> Cell:
-    anchor = f"{backend}-{form.replace('_', '-')}"
-    return Cell(anchor, INPUT_FORMS[form], evidence.of_input(backend, form, CHECKOUT))
+def backend_matrix(backend: str) -> str:
+    rows = {"Pattern": [*map(of_pattern, BACKENDS[backend].deployments)]}
+    rows |= {modality.title(): _modality_row(backend, modality) for modality in MODALITIES}
+    return _matrix(f"[{release(backend)}]{{.release}}", rows) + _where_it_ran(rows)
+
+
+def input_table(backend: str) -> str:
+    cells = [of_input(backend, form) for form in INPUT_FORMS]
+    return table(
+        ["Input", "Support", "Notes"], [[each.claim, _badge(each), " ".join(_remarks(each))] for each in cells]
+    )
+
+
+def evidence_count() -> str:
+    supported = [cell for cell in all_cells() if cell.counted and cell.level != "no"]
+    patterns = [of_pattern(deployment) for backend in BACKENDS.values() for deployment in backend.deployments]
+    ran, faulty = sum(bool(cell.run) for cell in supported), sum(bool(cell.faults) for cell in supported)
+    return (
+        f"**{ran} of the {len(supported)} supported cells rest on a run**, among them "
+        f"{sum(bool(cell.run) for cell in patterns)} of the {len(patterns)} for patterns. "
+        f"Cells that show a fault: {faulty}. Image cells are not counted, since they repeat their pattern's."
+    )
+
+
+def cell_faults() -> str:
+    """Each cause once, under the cells that show it."""
+    by_cause: dict[str, dict[str, None]] = {}
+    for cell in all_cells():
+        for probe in cell.faults:
+            assert cell.run
+            by_cause.setdefault(cause(cell.run, probe), {})[cell_link(cell)] = None
+    return "\n\n".join(f"{'; '.join(cells)}\n: {why}" for why, cells in by_cause.items()) or "No cell shows a fault."
+
+
+def cell_evidence(backend: str) -> str:
+    """Every cell of one backend, with what stands behind it."""
+    return "\n\n".join(["::::{container} evidence", *map(_entry, cells_of(backend)), "::::"])
 
 
 def _title(backend: str, standalone: bool = False) -> str:
@@ -62,74 +77,52 @@ def _title(backend: str, standalone: bool = False) -> str:
     return f"[{title}]({page}.md) [{pinned[BACKENDS[backend].distribution]}{dynamo}]{{.release}}"
 
 
-def _matrix(corner: str, rows: list[list[object]]) -> str:
-    return table([corner, *(pattern.name for pattern in PATTERNS)], rows, "matrix")
-
-
-def _where_it_ran(rows: list[list[object]]) -> str:
-    runs = [cell.evidence.run for row in rows for cell in row if isinstance(cell, Cell) and cell.evidence.run]
-    hardware = " and ".join(dict.fromkeys(run.hardware for run in runs))
-    return f"\n[The runs were on {hardware}. Each cell's evidence names the model.]{{.release}}\n" if runs else ""
-
-
-def pattern_matrix() -> str:
-    rows: list[list[object]] = [[_title(name), *map(_of_pattern, each.deployments)] for name, each in BACKENDS.items()]
-    return _matrix("Backend", rows) + _where_it_ran(rows)
-
-
-def standalone_matrix(backend: str = "") -> str:
-    names = [backend] if backend else [name for name, each in BACKENDS.items() if each.standalone]
-    return _matrix("Engine", [[_title(name, True), *map(_of_pattern, BACKENDS[name].standalone)] for name in names])
-
-
 def _modality_row(backend: str, modality: Modality) -> list[Cell]:
-    return [_of_modality(deployment, modality) for deployment in BACKENDS[backend].deployments]
+    return [of_modality(deployment, modality) for deployment in BACKENDS[backend].deployments]
 
 
-def modality_matrix() -> str:
-    rows = {modality: [[_title(name), *_modality_row(name, modality)] for name in BACKENDS] for modality in MODALITIES}
-    return "\n".join(_matrix(modality.title(), rows[modality]) for modality in MODALITIES)
+def _matrix(corner: str, rows: dict[str, list[Cell]]) -> str:
+    lines = [[title, *map(_badge, cells)] for title, cells in rows.items()]
+    return table([corner, *(pattern.name for pattern in PATTERNS)], lines, "matrix")
 
 
-def input_matrix() -> str:
-    rows = [[_title(name), *(_of_input(name, form) for form in INPUT_FORMS)] for name in BACKENDS]
-    return table(["Backend", *INPUT_FORMS.values()], rows, "matrix")
+def _where_it_ran(rows: dict[str, list[Cell]]) -> str:
+    runs = [cell.run for cells in rows.values() for cell in cells if cell.run]
+    places = " and on ".join(dict.fromkeys("GPUs" if run.record.setup.hardware.gpus else "CPUs" for run in runs))
+    return f"\n[The runs were on {places}. A cell opens its own run.]{{.release}}\n" if runs else ""
 
 
-def backend_matrix(backend: str) -> str:
-    rows: list[list[object]] = [["Pattern", *map(_of_pattern, BACKENDS[backend].deployments)]]
-    rows += [[modality.title(), *_modality_row(backend, modality)] for modality in MODALITIES]
-    return _matrix(f"[{release(backend)}]{{.release}}", rows) + _where_it_ran(rows)
+def _word(cell: Cell) -> str:
+    return "fault" if cell.faults else cell.level
 
 
-def input_table(backend: str) -> str:
-    cells = [_of_input(backend, form) for form in INPUT_FORMS]
-    return table(["Input", "Support", "Notes"], [[cell.claim, cell, " ".join(_remarks(cell))] for cell in cells])
-
-
-def grounds(backend: str) -> str:
-    """Every cell of one backend, with what stands behind it."""
-    cells = []
-    for deployment in BACKENDS[backend].deployments:
-        cells += [_of_pattern(deployment), *(_of_modality(deployment, modality) for modality in MODALITIES)]
-    cells += [_of_input(backend, form) for form in INPUT_FORMS]
-    cells += map(_of_pattern, BACKENDS[backend].standalone)
-    return "\n\n".join(["::::{container} grounds", *map(_entry, cells), "::::"])
+def _badge(cell: Cell) -> str:
+    worker = f"**{cell.worker}** " if cell.worker else ""
+    badge = f"[[{worker}{_word(cell)}](#{cell.run.anchor if cell.run else cell.anchor})]{{.level .{_word(cell)}}}"
+    if not (cell.run and cell.run.off_pin):
+        return badge
+    releases = [
+        f"{'Dynamo ' * (name == 'ai-dynamo')}{version}" if version else "an unknown release"
+        for name, version in cell.run.off_pin.items()
+    ]
+    return f"{badge} [on {literal(', '.join(dict.fromkeys(releases)))}]{{.release}}"
 
 
 def _entry(cell: Cell) -> str:
-    found = cell.evidence
     lines = _remarks(cell)
-    if found.run:
-        lines += [f"{code(found.run.script)} [ran](#runs) on {found.run.hardware}, with {found.run.model}."]
-    if found.support.link:
-        lines += [f"<{found.support.link}>"]
-    lines += [f"[{' '.join(_citation(symbol))}]{{.citation}}" for symbol in found.support.symbols]
-    return "\n: ".join([f"[{cell.claim}]{{#{cell.anchor}}} [{found.level}]{{.level .{found.level}}}", *lines])
+    if cell.run:
+        lines += [f"{run_link(cell.run)} ran {machine_and_weights(cell.run.record)}."]
+    elif cell.level != "no":
+        lines += [f"**Not run.** {literal_with_code(cell.obstacle) or 'There is no record of its current script.'}"]
+    if cell.support.link:
+        lines += [f"<{cell.support.link}>"]
+    lines += [f"[{' '.join(_citation(symbol))}]{{.citation}}" for symbol in cell.support.symbols]
+    return "\n: ".join([f"[{cell.claim}]{{#{cell.anchor}}} [{_word(cell)}]{{.level .{_word(cell)}}}", *lines])
 
 
 def _remarks(cell: Cell) -> list[str]:
-    return [prose(text) for text in (cell.evidence.support.reason, cell.evidence.support.note) if text]
+    faults = [f"**Fault.** {cause(cell.run, probe)}" for probe in cell.faults] if cell.run else []
+    return [*dict.fromkeys(faults), *(prose(text) for text in (cell.support.reason, cell.support.note) if text)]
 
 
 def _citation(symbol: Symbol) -> Iterator[str]:
