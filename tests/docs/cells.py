@@ -89,6 +89,7 @@ def of_pattern(backend, pattern):
     return backing(backend, pattern, "pattern") or "parsed"
 
 
+@cache
 def own_parts():
     content = openapi()["components"]["schemas"]["ChatMessage"]["properties"]["content"]
     return content["items"]["discriminator"]["mapping"]

@@ -1,7 +1,7 @@
 """The one catalogue of what each backend supports. The site's matrices, the examples and `mmref render` read it.
 
 `BACKENDS[name].deployment(pattern)` gives the workers, their flags, the request flow and who encodes each modality.
-Every cell is a `Support`; `mmref.tools.catalogue.evidence` says how strong its evidence is.
+Every cell is a `Support`; `docs/_ext/handbook/evidence.py` works out how strong its evidence is.
 """
 
 import tomllib
