@@ -58,6 +58,6 @@ class ThreadedServer(Client):
         return self
 
     def __exit__(self, *_):
-        self.http.close()
+        self.close()
         self._done.set_result(None)
         self._thread.join(30)

@@ -21,7 +21,14 @@ def upstream(tiny):
         "hearing": lambda: (tiny("qwen2_audio"),),
     }
     with ExitStack() as stack:
-        yield cache(lambda name: Upstream(stack.enter_context(Server.serve(*arguments[name]())).url))
+
+        @cache
+        def start(name):
+            upstream = Upstream(stack.enter_context(Server.serve(*arguments[name]())).url)
+            stack.callback(upstream.http.close)
+            return upstream
+
+        yield start
 
 
 @pytest.fixture

@@ -57,6 +57,10 @@ class Client:
         self.http = httpx.Client(base_url=url, timeout=300, trust_env=False, limits=httpx.Limits(max_connections=None))
         self.openai = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
 
+    def close(self) -> None:
+        self.http.close()
+        self.openai.close()
+
     def post(self, *conversation: Turn, **fields: Any) -> httpx.Response:
         """A greedy request that asks for all that parity is checked on, unless `fields` say otherwise."""
         return self.http.post("/v1/chat/completions", json={"messages": turns(*conversation)} | CHECKED | fields)
@@ -110,6 +114,7 @@ class Server(Client):
     def __init__(self, command: Sequence[object], env: Environment = None, cwd: str | Path | None = None) -> None:
         super().__init__(f"http://127.0.0.1:{(port := free_port())}")
         self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115
+        self._final_log = ""
         self.process = subprocess.Popen(
             [str(word).replace("{port}", str(port)) for word in command],
             env=os.environ | {"PORT": str(port)} | (env or {}),
@@ -133,6 +138,8 @@ class Server(Client):
 
     @property
     def log(self) -> str:
+        if self._log.closed:
+            return self._final_log
         self._log.seek(0)
         return self._log.read()
 
@@ -149,7 +156,10 @@ class Server(Client):
         if self.process.poll() is None:
             os.killpg(self.process.pid, signal.SIGINT)
         self.process.wait(60)
-        self.http.close()
+        self.close()
+        if not self._log.closed:
+            self._final_log = self.log
+            self._log.close()
 
     def __enter__(self) -> Self:
         try:
