@@ -1,15 +1,21 @@
 """The options with which `mmref sweep` launches as `mmref render` does, and probes as `mmref verify` does."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Option
 
 from mmref.errors import UserError
+from mmref.tools.backends import DEFINITIONS
 
 PANEL, PROBES = "Launching", "Verification"
 
-BackendName = Annotated[Literal["vllm", "sglang", "trtllm", "mmref", "mmref-dynamo"], Option(case_sensitive=False)]
+if TYPE_CHECKING:
+    Backends = str
+else:
+    Backends = Literal[*DEFINITIONS]
+
+BackendName = Annotated[Backends, Option(case_sensitive=False)]
 Standalone = Annotated[
     bool, Option("--standalone", help="Use the engine's own servers, not Dynamo.", rich_help_panel=PANEL)
 ]

@@ -7,6 +7,7 @@ from typer import Argument, Exit, Option
 
 from mmref.cli import _traffic as t
 from mmref.cli._common import ProcessorOption
+from mmref.cli._launch import Backends
 from mmref.files import write_whole
 
 
@@ -17,7 +18,7 @@ def plan(
         Option(metavar="NxKIND", help="Such as 8xH100: L4, L40S, A100, H100, H200, B200 or GB200. Repeats add up."),
     ],
     backend: Annotated[
-        Literal["vllm", "sglang", "trtllm", "mmref"] | None,
+        Backends | None,
         Option(case_sensitive=False, help="Whose habits to simulate. Default: vllm, or mmref on CPUs."),
     ] = None,
     workload: t.WorkloadName = "new-pictures",

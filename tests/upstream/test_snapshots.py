@@ -14,7 +14,7 @@ ENVIRONMENTS = environments(snapshots.pins())
 
 @pytest.mark.parametrize("name", ENVIRONMENTS)
 def test_snapshot_matches_the_real_parsers(name):
-    committed = (snapshots.DATA / f"{name}.json").read_text().splitlines()
+    committed = snapshots.file_of(ENVIRONMENTS[name].wheels).read_text().splitlines()
     taken = as_text(record_of(ENVIRONMENTS[name])).splitlines()
     assert set(committed) ^ set(taken) == set(), "run `python -m mmref.maintain.snapshots`"
     assert len(committed) == len(taken)

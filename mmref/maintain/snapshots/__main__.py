@@ -17,6 +17,7 @@ import typing
 from pathlib import Path
 
 import msgspec
+from typer.core import TyperGroup
 from typer.main import get_command
 
 from mmref.maintain.snapshots import symbols
@@ -35,18 +36,21 @@ def own_record() -> Record:
     from mmref.cli import app
     from mmref.dynamo import app as worker
 
-    commands = {f"mmref {name}": command for name, command in sorted(get_command(app).commands.items())}
+    group = get_command(app)
+    assert isinstance(group, TyperGroup)
+    commands = {f"mmref {name}": command for name, command in sorted(group.commands.items())}
     commands["mmref.dynamo"] = get_command(worker)
     flags = [(*map(_own_flag, command.params), ParserFlag(("--help",), 0)) for command in commands.values()]
-    indexes = {name: (index,) for index, name in enumerate(commands)}
-    return Record({"mmref": ""}, indexes, tuple(Parser("click", False, each) for each in flags))
+    indexes: dict[str, tuple[int, ...]] = {name: (index,) for index, name in enumerate(commands)}
+    return Record(snapshots.OWN, indexes, tuple(Parser("click", False, each) for each in flags))
 
 
-def _own_flag(parameter) -> ParserFlag:
+def _own_flag(parameter: typing.Any) -> ParserFlag:
     kind = parameter.type_descriptor.annotation
     while typing.get_origin(kind) in (list, typing.Union, types.UnionType):
         kind = typing.get_args(kind)[0]
-    choices = [each.value for each in kind] if isinstance(kind, enum.EnumType) else typing.get_args(kind)
+    is_enum = isinstance(kind, type) and issubclass(kind, enum.Enum)
+    choices = [each.value for each in kind] if is_enum else typing.get_args(kind)
     nargs = 0 if getattr(parameter, "is_flag", False) else parameter.nargs
     if parameter.param_type_name == "argument" and not parameter.required:
         nargs = {1: "?", -1: "*"}[nargs]
@@ -54,7 +58,7 @@ def _own_flag(parameter) -> ParserFlag:
         names=(*parameter.opts, *parameter.secondary_opts),
         nargs="+" if nargs == -1 else nargs,
         negations=tuple(parameter.secondary_opts),
-        type="json" if parameter.metavar == "JSON" else {int: "int", float: "float"}.get(kind, "text"),
+        type="json" if parameter.metavar == "JSON" else "int" if kind is int else "float" if kind is float else "text",
         choices=tuple(map(str, choices)),
         default=str(parameter.default or "") if parameter.name == "port" else "",
         variable=parameter.envvar or "",
@@ -64,7 +68,8 @@ def _own_flag(parameter) -> ParserFlag:
 
 def record_of(environment: Environment) -> Record:
     described = environment.probe()
-    parsers, commands = [], {}
+    parsers: list[object] = []
+    commands = {}
     for command, stages in described["commands"].items():
         parsers += [stage for stage in stages if stage not in parsers]
         commands[command] = [parsers.index(stage) for stage in stages]
@@ -111,6 +116,10 @@ def as_text(record: Record) -> str:
     return re.sub('"<flag>"', lambda _: next(lines), json.dumps(plain, indent=1)) + "\n"
 
 
+def _save(record: Record) -> None:
+    snapshots.file_of(record.releases).write_text(as_text(record))
+
+
 def old_flags_page() -> str:
     lines = [OLD_FLAGS.read_text().partition(TABLES)[0] + TABLES]
     for command in (*DYNAMO, VLLM_ALONE[0], SGLANG_ALONE[0]):
@@ -149,7 +158,7 @@ def changes(old: dict[str, snapshots.Snapshot], new: dict[str, snapshots.Snapsho
 
 def main(arguments: list[str]) -> int:
     if arguments == ["mmref"]:
-        (snapshots.DATA / "mmref.json").write_text(as_text(own_record()))
+        _save(own_record())
         OLD_FLAGS.write_text(old_flags_page())
         return 0
     if arguments == ["symbols"]:
@@ -165,14 +174,13 @@ def main(arguments: list[str]) -> int:
                 text = _set(text, "dynamo", engine, pinned)
     # Nothing is written until every wheel has installed and every parser has been read.
     wanted = environments(tomllib.loads(text))
-    records = {name: record_of(environment) for name, environment in wanted.items()} | {"mmref": own_record()}
+    records = [*map(record_of, wanted.values()), own_record()]
 
     old = snapshots.snapshots()
     snapshots.PINS.write_text(text)
-    for name, record in records.items():
-        (snapshots.DATA / f"{name}.json").write_text(as_text(record))
-    snapshots.snapshots.cache_clear()
-    print("\n".join(changes(old, snapshots.snapshots())) or "No flag changed.", flush=True)
+    for record in records:
+        _save(record)
+    print("\n".join(changes(old, snapshots.snapshots_of(snapshots.pins()))) or "No flag changed.", flush=True)
     missing = symbols.write(wanted)
     if not arguments:
         return missing

@@ -23,7 +23,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from mmref.maintain.snapshots.entry_points import COMMANDS
-from mmref.tools.catalogue.snapshots import pins
+from mmref.tools.catalogue.snapshots import pins, wheel_sets
 
 ROOT = Path(os.environ.get("MMREF_BACKENDS_DIR") or Path.home() / ".cache" / "mmref" / "backends")
 
@@ -74,6 +74,7 @@ class Environment:
         """Have the real parsers judge each (command, argv, variables), or describe themselves."""
         self.install()
         process, log = _probe(self.name, self.folder)
+        assert process.stdout
         with suppress(BrokenPipeError):
             print(json.dumps(calls), file=process.stdin, flush=True)
         if not (answer := process.stdout.readline()):
@@ -107,7 +108,7 @@ def _probe(name: str, folder: Path) -> tuple[subprocess.Popen[str], Path]:
     # Defaults read the environment, so the probe starts without the caller's.
     clean = {"PATH": os.environ["PATH"], "HOME": home, "PYTHONPATH": str(Path(__file__).parents[3])}
     clean["VLLM_NIXL_SIDE_CHANNEL_HOST"] = "127.0.0.1"  # or Dynamo asks the network for its own address
-    command, log = [folder / "bin" / "python", "-m", "mmref.maintain.snapshots.probe", name], Path(home, "log")
+    command, log = [str(folder / "bin" / "python"), "-m", "mmref.maintain.snapshots.probe", name], Path(home, "log")
     with log.open("w") as errors:
         process = subprocess.Popen(command, env=clean, cwd=home, stdin=PIPE, stdout=PIPE, stderr=errors, text=True)
     atexit.register(shutil.rmtree, home)
@@ -116,16 +117,7 @@ def _probe(name: str, folder: Path) -> tuple[subprocess.Popen[str], Path]:
 
 
 def environments(pins: dict[str, dict[str, str]]) -> dict[str, Environment]:
-    """One for each engine release: their requirements conflict."""
-    pinned, alone = pins["dynamo"], pins["standalone"]
-    dynamo = dict.fromkeys(["ai-dynamo", "ai-dynamo-runtime"], pinned["ai-dynamo"])
-    wheels = {
-        "dynamo-vllm": {**dynamo, "vllm": pinned["vllm"]},
-        "dynamo-sglang": {**dynamo, "sglang": pinned["sglang"]},
-        "vllm": {"vllm": alone["vllm"]},
-        "sglang": {"sglang": alone["sglang"], "sglang-router": alone["sglang-router"]},
-    }
-    return {name: Environment(name, each) for name, each in wheels.items()}
+    return {name: Environment(name, wheels) for name, wheels in wheel_sets(pins).items()}
 
 
 def engines_of(dynamo: str) -> dict[str, str]:
@@ -140,7 +132,7 @@ def engines_of(dynamo: str) -> dict[str, str]:
 
 def verdicts(calls: list[tuple[str, list[str], dict[str, str]]]) -> list[str | None]:
     """What each real command says of its (command, argv, variables): a complaint, or None if it accepts them."""
-    answers = {}
+    answers: dict[int, str | None] = {}
     for name, environment in environments(pins()).items():
         if mine := {i: call for i, call in enumerate(calls) if call[0] in COMMANDS[name]}:
             answers |= zip(mine, environment.probe(list(mine.values())), strict=True)

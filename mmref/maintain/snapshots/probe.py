@@ -13,9 +13,10 @@ import re
 import sys
 import typing
 from contextlib import redirect_stderr
+from typing import Any
 from unittest.mock import patch
 
-from mmref.maintain.snapshots.entry_points import COMMANDS, use_cpu_platform
+from mmref.maintain.snapshots.entry_points import COMMANDS, EntryPoint, use_cpu_platform
 
 TYPES = {
     "int": "int",
@@ -31,7 +32,7 @@ TYPES = {
 FLAG = re.compile(r"--[a-z][a-z0-9-]*")
 
 # What a command takes out of argv by hand, where no parser shows it. test_parsers.py tries each on the command.
-HAND_MADE = {
+HAND_MADE: dict[str, list[dict[str, Any]]] = {
     "dynamo.frontend --dyn-chat-processor vllm": [{"names": ["--config"]}],
     "dynamo.vllm": [{"names": ["--config"]}],
     "dynamo.trtllm": [
@@ -51,11 +52,11 @@ HAND_MADE = {
 MORE_CHOICES = {("dynamo.sglang", "--disaggregation-mode"): ["agg", "pd", "encode"]}
 
 
-def parsers_of(entry_point, argv):
+def parsers_of(entry_point: EntryPoint, argv: list[str]) -> list[argparse.ArgumentParser]:
     """The parsers that the command really consults, in order."""
     used, parse = [], argparse.ArgumentParser.parse_known_args
 
-    def watch(self, *args, **kwargs):
+    def watch(self: argparse.ArgumentParser, *args: Any, **kwargs: Any) -> Any:
         used.append(self)
         return parse(self, *args, **kwargs)
 
@@ -64,8 +65,8 @@ def parsers_of(entry_point, argv):
     return [parser for parser in used if not parser._subparsers]
 
 
-def describe_parser(command, parser):
-    names = {}
+def describe_parser(command: str, parser: argparse.ArgumentParser) -> dict[str, Any]:
+    names: dict[argparse.Action, list[str]] = {}
     for name, action in parser._option_string_actions.items():  # unlike `option_strings`, this has hidden spellings
         names.setdefault(action, []).append(name)
     flags = [describe_flag(command, parser, action, names.get(action, [action.dest])) for action in parser._actions]
@@ -76,8 +77,10 @@ def describe_parser(command, parser):
     }
 
 
-def describe_flag(command, parser, action, names):
-    def passes(word):
+def describe_flag(
+    command: str, parser: argparse.ArgumentParser, action: argparse.Action, names: list[str]
+) -> dict[str, Any]:
+    def passes(word: str) -> bool:
         try:
             parser._check_value(action, parser._get_value(action, word))
         except Exception:
@@ -85,7 +88,7 @@ def describe_flag(command, parser, action, names):
         return True
 
     convert = innermost(action.type)
-    flag = {
+    flag: dict[str, Any] = {
         "names": names,
         "nargs": 1 if action.nargs is None else action.nargs,
         "type": TYPES.get(getattr(convert, "__name__", ""), "text"),
@@ -111,14 +114,14 @@ def describe_flag(command, parser, action, names):
     return flag
 
 
-def innermost(convert):
+def innermost(convert: Any) -> Any:
     """vLLM wraps a type in closures that admit None and reword its errors."""
     while inspect.isfunction(convert) and "return_type" in (closure := inspect.getclosurevars(convert).nonlocals):
         convert = closure["return_type"]
     return convert
 
 
-def keys_of(config, action):
+def keys_of(config: Any, action: Any) -> dict[str, list[str]]:
     """The keys of one of vLLM's config classes, if it refuses others, each with its choices."""
     try:
         action.type('{"no_such_key": 0}')
@@ -128,10 +131,10 @@ def keys_of(config, action):
     return {}
 
 
-def literals(field):
+def literals(field: Any) -> list[str]:
     """The strings that a field is limited to, or nothing if it takes any other."""
 
-    def flatten(hint):
+    def flatten(hint: Any) -> list[Any]:
         if typing.get_origin(hint) is typing.Literal:
             return list(typing.get_args(hint))
         if typing.get_origin(hint) is typing.Union:
@@ -142,7 +145,7 @@ def literals(field):
     return sorted(words) if all(isinstance(word, str) for word in words) else []
 
 
-def status(action):
+def status(action: argparse.Action) -> dict[str, Any]:
     kind = type(action).__name__
     if message := getattr(action, "error_message", None):
         advice = message.partition(";")[2].partition("instead of")[0]
@@ -156,16 +159,16 @@ def status(action):
     return {}
 
 
-def removed_variables(environment):
+def removed_variables(environment: str) -> list[str]:
     module, table = {
         "dynamo-vllm": ("dynamo.vllm.backend_args", "_REMOVED_MULTIMODAL_ENV_VARS"),
         "dynamo-sglang": ("dynamo.sglang.backend_args", "_REMOVED_MULTIMODAL_ENV_VARS"),
         "vllm": ("vllm.envs", "removed_environment_variables"),
-    }.get(environment, (None, None))
+    }.get(environment, ("", ""))
     return sorted(getattr(importlib.import_module(module), table)) if module else []
 
 
-def describe(environment):
+def describe(environment: str) -> dict[str, Any]:
     commands = {}
     for command, (entry_point, argv) in COMMANDS[environment].items():
         parsers = [describe_parser(command, parser) for parser in parsers_of(entry_point, argv)]
@@ -175,7 +178,7 @@ def describe(environment):
     return {"commands": commands, "removed_variables": removed_variables(environment)}
 
 
-def judge(environment, command, argv, variables):
+def judge(environment: str, command: str, argv: list[str], variables: dict[str, str]) -> str | None:
     """What the command complains of, or None if it accepts these arguments."""
     said = io.StringIO()
     try:
@@ -188,7 +191,7 @@ def judge(environment, command, argv, variables):
     return None
 
 
-def refuse_network(event, arguments):
+def refuse_network(event: str, arguments: tuple[Any, ...]) -> None:
     if event in ("socket.connect", "socket.getaddrinfo"):
         raise OSError("parsing arguments should need no network")
 

@@ -12,11 +12,12 @@ def fault(symbol: Symbol, site: Path) -> str:
     """Why the source under `site` does not bear the citation out. Empty if it does."""
     if not (path := site / symbol.file).is_file():
         return "no such file"
-    node = ast.parse(text := path.read_text())
+    node: ast.AST = ast.parse(text := path.read_text())
     for name in symbol.name.split("."):
-        if not (node := _definition(node, name)):
+        if not (inner := _definition(node, name)):
             return f"{name} is not defined"
-    source = ast.get_source_segment(text, node)
+        node = inner
+    source = ast.get_source_segment(text, node) or ""
     faults = [f"lacks {word}" for word in symbol.holds if word not in source]
     return ", ".join(faults + [f"holds {word}" for word in symbol.lacks if word in source])
 

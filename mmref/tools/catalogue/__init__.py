@@ -4,13 +4,13 @@
 Every cell is a `Support`; `docs/_ext/handbook/evidence.py` works out how strong its evidence is.
 """
 
-import tomllib
 from collections.abc import Iterator
-from importlib import metadata, resources
+from pkgutil import resolve_name
 
 from mmref.families import Modality
+from mmref.tools.backends import DEFINITIONS
 from mmref.tools.catalogue.families import architectures_in, group_of
-from mmref.tools.catalogue.own import MMREF, MMREF_DYNAMO
+from mmref.tools.catalogue.launching import Launcher
 from mmref.tools.catalogue.schema import (
     INPUT_FORMS,
     MODALITIES,
@@ -21,15 +21,12 @@ from mmref.tools.catalogue.schema import (
     Flag,
     Hop,
     InputForm,
-    Launcher,
     Pitfall,
     Support,
     Symbol,
     Worker,
 )
-from mmref.tools.catalogue.sglang import SGLANG
-from mmref.tools.catalogue.trtllm import TRTLLM
-from mmref.tools.catalogue.vllm import VLLM
+from mmref.tools.catalogue.snapshots import pins
 
 __all__ = [
     "BACKENDS",
@@ -55,7 +52,7 @@ __all__ = [
     "versions",
 ]
 
-BACKENDS = {backend.name: backend for backend in (VLLM, SGLANG, TRTLLM, MMREF, MMREF_DYNAMO)}
+BACKENDS: dict[str, Backend] = {name: resolve_name(place) for name, place in DEFINITIONS.items()}
 PITFALLS = tuple(pitfall for backend in BACKENDS.values() for pitfall in backend.pitfalls)
 
 
@@ -94,18 +91,15 @@ def encoder_refusal(backend: str, model: str, model_type: str | None = None, *, 
 
 def versions(backend: str, standalone: bool = False) -> dict[str, str]:
     """The pinned distributions that a backend's cells are about."""
-    if backend == "mmref":
-        return {"mmref": metadata.version("mmref")}
-    pins = tomllib.loads((resources.files(__name__) / "snapshots" / "pins.toml").read_text())
-    if backend == "mmref-dynamo":
-        return {"ai-dynamo": pins["dynamo"]["ai-dynamo"], **versions("mmref")}
-    engine = BACKENDS[backend].distribution
-    if standalone:
-        return {engine: pins["standalone"].get(engine, pins["dynamo"][engine])}
-    return {name: pins["dynamo"][name] for name in ("ai-dynamo", engine)}
+    engine, pinned = BACKENDS[backend], pins()
+    alone = bool(engine.launcher.pattern_flag or (standalone and engine.standalone))
+    among = pinned["dynamo"] | (pinned["standalone"] if alone else {})
+    own = {engine.distribution: engine.version or among[engine.distribution]}
+    return own if alone else {"ai-dynamo": among["ai-dynamo"], **own}
 
 
 def release(backend: str, standalone: bool = False) -> str:
     """Such as "Dynamo 1.6.1 + vLLM 0.31.0"."""
-    titles = {"ai-dynamo": "Dynamo", BACKENDS[backend].distribution: BACKENDS[backend].title, "mmref": "mmref"}
+    # Of two backends with one distribution, the first names it.
+    titles = {each.distribution: each.title for each in reversed(BACKENDS.values())} | {"ai-dynamo": "Dynamo"}
     return " + ".join(f"{titles[name]} {version}" for name, version in versions(backend, standalone).items())

@@ -7,6 +7,8 @@ EPD, E_PD, E_P_D, EP_D = PATTERNS
 
 ENABLE_MULTIMODAL = Flag("--enable-multimodal", None, "opts in to requests that carry media")
 REQUEST_PLANE = "Dynamo's request plane"
+NVIDIA_IMAGES = "nvcr.io/nvidia/ai-dynamo"
+VIDEO_FRAMES = 32  # what Dynamo's loader takes from a clip of any length: its DYN_MM_VIDEO_NUM_FRAMES
 
 
 def dynamo(file: str, name: str, *holds: str, lacks: tuple[str, ...] = ()) -> Symbol:

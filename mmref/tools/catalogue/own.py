@@ -1,17 +1,19 @@
 """mmref's own rows, alone and on Dynamo. It has no code for any one pattern, so its cells follow from the patterns."""
 
 from dataclasses import replace
+from importlib import metadata
 from itertools import pairwise
 
 from mmref.tools.catalogue.common import ENABLE_MULTIMODAL, REQUEST_PLANE, mode, reply
+from mmref.tools.catalogue.launching import Kubernetes, Launcher, Refusal, Shell
 from mmref.tools.catalogue.schema import (
     MODALITIES,
     Backend,
     Deployment,
     Encoding,
     Flag,
+    Habits,
     Hop,
-    Launcher,
     Support,
     Symbol,
     Worker,
@@ -19,6 +21,7 @@ from mmref.tools.catalogue.schema import (
 from mmref.topology import PATTERNS, STAGES, Pattern
 
 WIRE = "a socket pair"
+ONE_DEVICE = Refusal("an mmref worker uses one device", "more workers in --pattern, or --backend vllm")
 
 
 def _cite(file: str, name: str, *holds: str, note: str = "") -> Support:
@@ -52,7 +55,7 @@ MMREF = Backend(
     distribution="mmref",
     processor_flag="--mm-processor-kwargs",
     model="HuggingFaceTB/SmolVLM-256M-Instruct",
-    launcher=Launcher(("mmref", "serve")),
+    launcher=Launcher(("mmref", "serve"), pattern_flag="--pattern"),
     deployments=tuple(map(_deployment, PATTERNS)),
     inputs={
         "url": _cite("media/fetch.py", "Fetcher.fetch", '"https"', note="private hosts need --allowed-media-host"),
@@ -61,6 +64,18 @@ MMREF = Backend(
             "worker/stages.py", "Worker", "load_embedding", note="safetensors, with --enable-mm-embeds"
         ),
     },
+    version=metadata.version("mmref"),
+    formats_prompt=True,
+    refuses={
+        "k8s": Refusal("mmref serve runs on one host, without Dynamo", "leave out --standalone, or use --format slurm"),
+        "parallelism": ONE_DEVICE,
+        "share_gpus": Refusal("mmref serve places its own workers", "choose their devices with --extra '--device ...'"),
+        "flags_by_stage": Refusal(
+            "mmref serve takes one set of flags for all its workers", "--extra with no stage in front"
+        ),
+    },
+    kubernetes=Kubernetes(instead="mmref-dynamo"),
+    habits=Habits(like_mmref=True, spreads_items=True),
 )
 
 
@@ -95,11 +110,20 @@ def _on_dynamo(alone: Deployment) -> Deployment:
     return replace(alone, backend="mmref-dynamo", workers=workers, flow=(*flow, *reply(prefill)), one_host="")
 
 
+# Silence is the frontend's only sign of a cut link. mmref's workers keep a waiting request's stream alive.
+TIMEOUT_VARIABLE, TIMEOUT_SECONDS = "DYN_HTTP_BACKEND_STREAM_TIMEOUT_SECS", "15"
+SETTINGS = f"""\
+[[ $DEVICE != cpu ]] || unset CUDA_VISIBLE_DEVICES
+export {TIMEOUT_VARIABLE}={TIMEOUT_SECONDS} # or the frontend waits for ever on a worker that has gone silent"""
+IN_CHECKOUT = """\
+DEVICE=${DEVICE:-cpu} # or cuda, with a GPU for each worker
+PATH="$(dirname "${BASH_SOURCE[0]}")/../../../.venv/bin:$PATH" # where `make setup` installs mmref and Dynamo"""
+
 MMREF_DYNAMO = replace(
     MMREF,
     name="mmref-dynamo",
     title="mmref on Dynamo",
-    launcher=Launcher(("python", "-m", "mmref.dynamo"), "--model"),
+    launcher=Launcher(("python", "-m", "mmref.dynamo"), "--model", device="--device"),
     deployments=tuple(map(_on_dynamo, MMREF.deployments)),
     inputs={
         **MMREF.inputs,
@@ -108,4 +132,13 @@ MMREF_DYNAMO = replace(
             reason="Dynamo's frontend refuses the part, so a worker has no --enable-mm-embeds",
         ),
     },
+    refuses={
+        "standalone": Refusal("mmref-dynamo needs Dynamo", "--backend mmref"),
+        "parallelism": ONE_DEVICE,
+        "share_gpus": Refusal(
+            "an mmref worker under Dynamo takes a whole GPU", "leave out --share-gpus, or use --backend mmref"
+        ),
+    },
+    shell=Shell("DEVICE=${DEVICE:-cuda} # or cpu\n" + SETTINGS, f"{IN_CHECKOUT}\n{SETTINGS}"),
+    kubernetes=Kubernetes(contents="mmref and its `dynamo` extra", frontend_env={TIMEOUT_VARIABLE: TIMEOUT_SECONDS}),
 )

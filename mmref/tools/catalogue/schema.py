@@ -6,6 +6,7 @@ from typing import Literal
 
 from mmref.families import Modality
 from mmref.tools.catalogue.families import ModelGroup
+from mmref.tools.catalogue.launching import Feature, Kubernetes, Launcher, Refusal, Shell, Wiring
 from mmref.topology import Pattern
 
 InputForm = Literal["url", "data_url", "embeddings"]
@@ -35,7 +36,7 @@ class Symbol:
 
 @dataclass(frozen=True)
 class Support:
-    """One cell of a matrix and its grounds: code in a wheel or, failing that, a page of upstream's docs."""
+    """One cell of a matrix and its evidence: code in a wheel or, failing that, a page of upstream's docs."""
 
     symbols: tuple[Symbol, ...] = ()
     link: str = ""
@@ -52,6 +53,7 @@ class Flag:
     name: str
     value: str | None
     why: str
+    in_script: str = ""  # JSON that a script merges into the value. It may name the script's variables
 
     @property
     def argv(self) -> tuple[str, ...]:
@@ -141,15 +143,14 @@ class Pitfall:
 
 
 @dataclass(frozen=True)
-class Launcher:
-    """How an engine's command line spells what every engine needs."""
+class Habits:
+    """What `mmref plan` simulates. By default, an engine that batches as vLLM does."""
 
-    command: tuple[str, ...]
-    model_flag: str = ""  # empty where the model is positional
-    tensor_parallel: str = ""
-    expert_parallel: str = ""
-    gpu_memory: str = ""  # the share of a GPU's memory that a worker takes
-    engine_config: str = ""
+    like_mmref: bool = False  # it batches, pages its KV and bounds videos as mmref's server does, and has no FP8
+    spreads_items: bool = False  # of one request, over the encode workers; otherwise one of them takes all
+    even_frames: int = 0  # taken from a video of any length
+    resizes_frames: bool = False  # it picks and resizes Qwen's frames as SGLang does
+    context_flag: str = ""  # limits the context, for an engine that starts only if its longest request fits
 
 
 @dataclass(frozen=True)
@@ -166,6 +167,14 @@ class Backend:
     pitfalls: tuple[Pitfall, ...] = ()
     processor_flag: str = ""  # takes the options of the model's processor, as JSON
     processor_key: str = ""  # the key that they go under, if any
+    version: str = ""  # of a distribution that pins.toml does not name
+    experts_on_all_gpus: bool = False  # expert parallelism is a switch, and has no size of its own
+    formats_prompt: bool = False  # its workers apply the chat template, and not Dynamo's frontend
+    refuses: Mapping[Feature, Refusal] = field(default_factory=dict)
+    shell: Shell = field(default_factory=Shell)
+    wiring: Wiring = field(default_factory=Wiring)
+    kubernetes: Kubernetes = field(default_factory=Kubernetes)
+    habits: Habits = Habits()
 
     def deployment(self, pattern: Pattern | str, standalone: bool = False) -> Deployment:
         """mmref needs no Dynamo, so it has one set of deployments, whatever `standalone` says."""

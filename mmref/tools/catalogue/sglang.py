@@ -8,12 +8,14 @@ from mmref.tools.catalogue.common import (
     ENABLE_MULTIMODAL,
     EP_D,
     EPD,
+    NVIDIA_IMAGES,
     REQUEST_PLANE,
     dynamo,
     mode,
     prefill_first,
     reply,
 )
+from mmref.tools.catalogue.launching import Gateway, Kubernetes, Launcher, RankStore, Shell, Wiring
 from mmref.tools.catalogue.schema import (
     MODALITIES,
     Backend,
@@ -21,8 +23,8 @@ from mmref.tools.catalogue.schema import (
     EncoderModels,
     Encoding,
     Flag,
+    Habits,
     Hop,
-    Launcher,
     Support,
     Symbol,
     Worker,
@@ -228,4 +230,16 @@ SGLANG = Backend(
         ("sglang", "serve"), "--model-path", "--tp-size", "--ep-size", "--mem-fraction-static"
     ),
     standalone=STANDALONE,
+    shell=Shell(one_host="export SGLANG_HOST_IP=127.0.0.1"),
+    wiring=Wiring(
+        # The router's /health answers before it has a worker.
+        router=Gateway(("python", "-m", "sglang_router.launch_router"), "--pd-disaggregation", "/readiness"),
+        encoder_urls_flag="--encoder-urls",
+        encoder_port_flag="--encoder-bootstrap-port",
+        bootstrap_port_flag="--disaggregation-bootstrap-port",
+        # Under these flags a worker has several torch stores, or one that spans hosts.
+        rank_store=RankStore("SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE", "--(dp|data-parallel|nnodes|dist-init)"),
+    ),
+    kubernetes=Kubernetes(f"{NVIDIA_IMAGES}/sglang-runtime"),
+    habits=Habits(resizes_frames=True),
 )

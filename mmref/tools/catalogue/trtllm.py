@@ -3,13 +3,14 @@
 from mmref.families import Modality
 from mmref.tools.catalogue import common, families
 from mmref.tools.catalogue.common import E_P_D, E_PD, ENABLE_MULTIMODAL, EP_D, EPD, dynamo, mode, prefill_first
+from mmref.tools.catalogue.launching import Kubernetes, Launcher, Orchestrator, Wiring
 from mmref.tools.catalogue.schema import (
     Backend,
     Deployment,
     EncoderModels,
     Encoding,
     Flag,
-    Launcher,
+    Habits,
     Support,
     Symbol,
     Worker,
@@ -121,6 +122,7 @@ TRTLLM = Backend(
         "--expert-parallel-size",
         "--free-gpu-memory-fraction",
         "--extra-engine-args",
+        "--override-engine-args",
     ),
     deployments=DEPLOYMENTS,
     inputs={
@@ -135,4 +137,7 @@ TRTLLM = Backend(
         ("trtllm-serve",), "", "--tp_size", "--ep_size", "--free_gpu_memory_fraction", "--config"
     ),
     standalone=STANDALONE,
+    wiring=Wiring(router=Orchestrator(("trtllm-serve", "disaggregated")), mpi_wrapper="trtllm-llmapi-launch"),
+    kubernetes=Kubernetes(f"{common.NVIDIA_IMAGES}/tensorrtllm-runtime"),
+    habits=Habits(even_frames=common.VIDEO_FRAMES),
 )

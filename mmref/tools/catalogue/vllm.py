@@ -3,13 +3,14 @@
 from mmref.families import Modality
 from mmref.tools.catalogue import common, families
 from mmref.tools.catalogue.common import E_P_D, E_PD, ENABLE_MULTIMODAL, EP_D, EPD, dynamo, mode, prefill_first
+from mmref.tools.catalogue.launching import Gateway, Kubernetes, Launcher, Shell, Wiring
 from mmref.tools.catalogue.schema import (
     Backend,
     Deployment,
     EncoderModels,
     Encoding,
     Flag,
-    Launcher,
+    Habits,
     Pitfall,
     Support,
     Symbol,
@@ -21,7 +22,8 @@ SIDE_CHANNEL = "VLLM_NIXL_SIDE_CHANNEL_PORT"
 
 
 def _kv(role: str, why: str) -> Flag:
-    return Flag("--kv-transfer-config", f'{{"kv_connector":"NixlConnector","kv_role":"{role}"}}', why)
+    connector = f'{{"kv_connector":"NixlConnector","kv_role":"{role}"}}'
+    return Flag("--kv-transfer-config", connector, why, '{"kv_buffer_device":"$DEVICE"}')
 
 
 def _factory(method: str, *holds: str) -> Symbol:
@@ -94,7 +96,7 @@ LLAVA_FEATURES = Pitfall(
     architectures=("LlavaForConditionalGeneration",),
     symptom="a separate encoder gives LLaVA the wrong features, with one token too many for each image",
     cause="the encode worker projects the tower's last layer with CLS; LLaVA uses the layer before, without CLS",
-    advice="no flag mends it: serve LLaVA as EPD or EP/D",
+    advice="no flag fixes it: serve LLaVA as EPD or EP/D",
     symbols=(
         dynamo(
             "vllm/multimodal_utils/encode_utils.py",
@@ -171,7 +173,8 @@ DEPLOYMENTS = (
 
 
 def _ec(role: str, why: str) -> Flag:
-    return Flag("--ec-transfer-config", f'{{"ec_connector":"ECExampleConnector","ec_role":"{role}"}}', why)
+    folder = '{"ec_connector_extra_config":{"shared_storage_path":"$state"}}'
+    return Flag("--ec-transfer-config", f'{{"ec_connector":"ECExampleConnector","ec_role":"{role}"}}', why, folder)
 
 
 TAKE_EMBEDDINGS = _ec("ec_consumer", "reads embeddings from a shared folder")
@@ -221,6 +224,12 @@ STANDALONE = (
     ),
 )
 
+ON_CPU = """\
+if [[ $DEVICE == cpu ]]; then
+  export VLLM_CPU_OMP_THREADS_BIND=nobind VLLM_CPU_KVCACHE_SPACE=${VLLM_CPU_KVCACHE_SPACE:-1}
+  set -- --enforce-eager "$@"
+fi"""
+
 VLLM = Backend(
     name="vllm",
     title="vLLM",
@@ -248,4 +257,17 @@ VLLM = Backend(
     ),
     standalone=STANDALONE,
     pitfalls=(NORMALISED_TWICE, LLAVA_FEATURES),
+    experts_on_all_gpus=True,
+    shell=Shell(
+        settings="DEVICE=${DEVICE:-cuda} # or cpu, with vLLM's CPU build",
+        one_host="export VLLM_HOST_IP=127.0.0.1 VLLM_NIXL_SIDE_CHANNEL_HOST=127.0.0.1",
+        before_start=ON_CPU,
+    ),
+    wiring=Wiring(
+        router=Gateway(("vllm-router",), "--vllm-pd-disaggregation"),
+        encoder_proxy="disagg_epd_proxy.py, from the vLLM repository",
+        side_channel_variable="VLLM_NIXL_SIDE_CHANNEL_HOST",
+    ),
+    kubernetes=Kubernetes(f"{common.NVIDIA_IMAGES}/vllm-runtime"),
+    habits=Habits(spreads_items=True, even_frames=common.VIDEO_FRAMES, context_flag="--max-model-len"),
 )

@@ -15,7 +15,7 @@ def judge(arguments: Arguments) -> list[Note]:
     notes = [unchecked(gap.at, f"{THIS} may hold more arguments") for gap in arguments.gaps if gap.at >= 0]
     for use in arguments.uses:
         if row := old_row(arguments, use):
-            notes.append(_outdated(arguments, use, row, mend=len(notes) < MAX_SUGGESTIONS))
+            notes.append(_outdated(arguments, use, row, suggest_fix=len(notes) < MAX_SUGGESTIONS))
         elif use.flag:
             notes += _known(arguments, use, use.flag)
         else:
@@ -29,13 +29,13 @@ def old_row(arguments: Arguments, use: Use) -> Old | None:
     return old(arguments.launch.command, use.name.replace("_", "-"), " ".join(each.chars for each in use.values))
 
 
-def _outdated(arguments: Arguments, use: Use, row: Old, mend: bool) -> Note:
+def _outdated(arguments: Arguments, use: Use, row: Old, suggest_fix: bool) -> Note:
     new, fix = row.new, row.replacement
     if row.name == "--connector nixl" and (mode := arguments.text(MODE)) in KV_ROLES:  # the role settles it
         new = kv_flag(mode)
         fix = f"use `{new}`"
     edit = None
-    if mend and new is not None:
+    if suggest_fix and new is not None:
         target = arguments.snapshot.flags.get(new.partition(" ")[0])
         takes_value = target is not None and target.nargs != 0
         with_value, renamed = row.has_value or " " in row.name, takes_value and " " not in new

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from mmref.errors import UserError
-from mmref.tools.catalogue import encoder_refusal
+from mmref.tools.catalogue import BACKENDS, encoder_refusal
 from mmref.tools.plan.hardware import Cluster
 from mmref.tools.plan.layout import Layout
 from mmref.tools.plan.media import Model
@@ -27,11 +27,12 @@ def render_options(
 ) -> Options:
     extra: tuple[str, ...] = ()
     room = min(pool.kv_bytes for pool in layout.pools if pool.stages != "E")
-    # vLLM will not start unless the longest request that it allows fits. Twice that leaves room for our error.
-    if backend == "vllm" and 2 * model.shape.kv_bytes(model.shape.context) > room:
-        extra = ("--max-model-len", str(max(longest, room // model.shape.kv_bytes_per_token // 2048 * 1024)))
-    if processor and backend == "mmref":
-        extra = ("--mm-processor-kwargs", msgspec.json.encode(processor).decode())
+    engine = BACKENDS[backend]
+    # Such an engine will not start unless its longest request fits. Twice that leaves room for our error.
+    if (flag := engine.habits.context_flag) and 2 * model.shape.kv_bytes(model.shape.context) > room:
+        extra = (flag, str(max(longest, room // model.shape.kv_bytes_per_token // 2048 * 1024)))
+    if processor and engine.habits.like_mmref:
+        extra = (engine.processor_flag, msgspec.json.encode(processor).decode())
     return Options(
         backend,
         layout.pattern,
@@ -53,7 +54,7 @@ def hand_over(options: Options, model: Model, modalities: set[str], text_only: b
         reasons.append(encoder_refusal(options.backend, model.name, model.shape.model_type) or "")
     if text_only and any((hop.source, hop.target) == ("frontend", "E") for hop in options.deployment.flow):
         reasons.append("every request enters at the encoder, which refuses this traffic's text-only requests")
-    if options.backend == "mmref" and model.shape.fp8_block:
+    if options.engine.habits.like_mmref and model.shape.fp8_block:
         reasons.append("mmref does not serve quantised checkpoints")
     try:
         validate(options)

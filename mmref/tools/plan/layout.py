@@ -64,9 +64,10 @@ class EngineProfile:
 
     @classmethod
     def of(cls, backend: str, gpu: Gpu, video: bool = False) -> Self:
-        if backend == "mmref":
+        habits = BACKENDS[backend].habits
+        if habits.like_mmref:
             return cls(128 if gpu.name == "CPU" else 4096, 64, interleaves=True, least_loaded=True)
         # As in vLLM's `EngineArgs.get_batch_defaults`.
         limits = (2048, 256) if gpu.gib < 70 or gpu.name == "A100" else (8192 if gpu.gib < 160 else 16384, 1024)
         at_prefill = video and BACKENDS[backend].deployment("E/PD").media["video"].worker != "E"
-        return cls(*limits, video_at_prefill=at_prefill, spreads_items=backend == "vllm", frames_of=backend * video)
+        return cls(*limits, video_at_prefill=at_prefill, spreads_items=habits.spreads_items, frames_of=backend * video)

@@ -1,4 +1,4 @@
-"""How many tokens an image, a video or a sound comes to, and how much work for the tower."""
+"""How many tokens an image, a video or an audio clip comes to, and how much work for the tower."""
 
 import math
 from collections.abc import Callable
@@ -12,6 +12,7 @@ from mmref.errors import UserError
 from mmref.families import FAMILIES, pixel_bounds, video_bounds, video_tokens
 from mmref.limits import LIMITS
 from mmref.tools.bench.workload import Item, Size
+from mmref.tools.catalogue import BACKENDS
 from mmref.tools.plan.shape import Shape
 
 
@@ -23,9 +24,6 @@ class Patches(Struct, frozen=True):
     per_tile: int
     pixels: int  # decoded, plus resized
 
-
-# Dynamo's loader takes this many frames from a clip of any length: its DYN_MM_VIDEO_NUM_FRAMES.
-EVEN_FRAMES = {"vllm": 32, "trtllm": 32}
 
 # SGLang picks and resizes Qwen's frames itself, in `processors/qwen_vl.py`, before the model's processor sees them.
 SGLANG_SIDE = 28
@@ -46,7 +44,7 @@ class FrameSampling(Struct, frozen=True):
         return replace(self, asked_fps=options.get("fps"), num_frames=options.get("num_frames"))
 
     def frames(self, seconds: float, backend: str) -> int:
-        if fixed := self.num_frames or (not self.asked_fps and EVEN_FRAMES.get(backend)):
+        if fixed := self.num_frames or (not self.asked_fps and BACKENDS[backend].habits.even_frames):
             return fixed
         return min(max(round(seconds * (self.asked_fps or self.fps)), 2), self.max_frames)
 
@@ -82,11 +80,11 @@ class Grid(Struct, frozen=True):
         else:
             sampling, bounds = self.sampling.with_options(options), self.video_pixels
             frames, size = sampling.frames(item.seconds, backend), item.size
-            if backend == "sglang":
+            if BACKENDS[backend].habits.resizes_frames:
                 frames, size = sampling.by_sglang(item)
             tiles = math.ceil(frames / self.frames_together)
             padded = tiles * self.frames_together
-            if backend == "mmref":
+            if BACKENDS[backend].habits.like_mmref:
                 budget = video_tokens(context) * self.frames_together * side**2
                 bounds = video_bounds(options, bounds, self.bounds_whole_video, padded, budget)
                 scale = min(1.0, math.sqrt(LIMITS.sampled_pixels / (frames * width * height)))

@@ -111,6 +111,10 @@ class Planner:
         return self.cluster.gpu.name == "CPU"
 
     @property
+    def like_mmref(self) -> bool:
+        return BACKENDS[self.backend].habits.like_mmref
+
+    @property
     def kinds(self) -> list[tuple[str, bool]]:
         return [(name, shared) for name, shared in KINDS if not (shared and self.on_cpu)]
 
@@ -120,7 +124,7 @@ class Planner:
 
     @cached_property
     def costs(self) -> Costs:
-        costs = Costs(self.model, Speeds.roofline(self.cluster, self.model.shape), self.backend == "mmref", self.on_cpu)
+        costs = Costs(self.model, Speeds.roofline(self.cluster, self.model.shape), self.like_mmref, self.on_cpu)
         if self.calibration:
             return calibrate(costs, self.engine, self.calibration)
         if self.on_cpu:
@@ -136,7 +140,8 @@ class Planner:
         longest, shape = max(job.prompt_tokens + job.output_tokens for job in self.jobs), self.model.shape
         if longest > shape.context:
             raise UserError(f"a request has {longest:,} tokens, and the model's context holds {shape.context:,}")
-        most_tp = 1 if self.backend == "mmref" else min(self.cluster.count, self.cluster.gpu.per_node)
+        one_device = "parallelism" in BACKENDS[self.backend].refuses
+        most_tp = 1 if one_device else min(self.cluster.count, self.cluster.gpu.per_node)
         return Candidates(shape, self.cluster, longest, most_tp)
 
     @cached_property
@@ -167,7 +172,7 @@ class Planner:
         return self.judge.ceiling(layout), layout.gpus
 
     def _best(self, layouts: list[Layout]) -> Layout:
-        """Where the first token limits a layout, one with a lower ceiling and wider workers may do better."""
+        """Where TTFT limits a layout, one with a lower ceiling and wider workers may do better."""
         best, tried = layouts[0], {tuple(pool.parallel for pool in layouts[0].pools)}
         for layout in layouts:
             if self.judge.ceiling(layout) < (1 + MARGIN / 2) * self.result(best).goodput or len(tried) > 3:
@@ -208,7 +213,7 @@ class Planner:
             prompt,
             shape.embedding_bytes_per_token,
             shape.kv_bytes_per_token,
-            shape.kv_bytes(prompt, self.backend == "mmref"),
+            shape.kv_bytes(prompt, self.like_mmref),
             weights,
             self.candidates.fits(),
             layouts,

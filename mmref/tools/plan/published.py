@@ -26,7 +26,7 @@ class Published:
 
     def predicted(self) -> float:
         model = preset(self.model, {"max_pixels": self.max_pixels} if self.max_pixels else {})
-        # NVIDIA set no target for the first token, so it gets vLLM's loose one.
+        # NVIDIA set no target for TTFT, so it gets vLLM's loose one.
         planner = Planner(model, Cluster.parse(self.gpus), self.workload, Targets(20, 0.1))
         planner.engine = self.engine or planner.engine
         count, gpu = planner.cluster.count, planner.cluster.gpu

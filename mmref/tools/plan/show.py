@@ -20,7 +20,11 @@ SOURCES = {
 
 
 def counts(plan: Plan) -> dict[str, str]:
-    media = {"an image": plan.tokens_per_image, "a video": plan.tokens_per_video, "a sound": plan.tokens_per_audio}
+    media = {
+        "an image": plan.tokens_per_image,
+        "a video": plan.tokens_per_video,
+        "of audio": plan.tokens_per_audio,
+    }
     tokens = [f"{number:,} {name}" for name, number in (media | {"a prompt": plan.prompt_tokens}).items() if number]
     encoder, _, bfloat16, fp8 = (f"{size / GIB:,.1f} GiB" for size in plan.weight_bytes.values())
     per_token = (plan.embedding_bytes_per_token / 1024, plan.kv_bytes_per_token / 1024)
@@ -53,7 +57,8 @@ def support(plan: Plan, layout: Ranked) -> str:
 
 def method(plan: Plan) -> str:
     goodput = f"Goodput is the most requests a second with P99 of {plan.targets}."
-    return f"{goodput} It is simulated for {BACKENDS[plan.backend].title}, with costs from {SOURCES[plan.costs]}."
+    source = f"It is simulated for {BACKENDS[plan.backend].title}, with costs from {SOURCES[plan.costs]}."
+    return f"{goodput} {source} TP is tensor parallelism: the GPUs of one worker."
 
 
 def show(plan: Plan, console: Console, brief: bool = False) -> None:
@@ -65,7 +70,7 @@ def show(plan: Plan, console: Console, brief: bool = False) -> None:
         facts.add_row(*line)
     console.print(facts, "")
     if plan.layouts:
-        names = ("goodput", "gain", "first", "token")
+        names = ("goodput", "gain", "TTFT", "TPOT")
         table = Table("layout", "", *(Column(name, justify="right") for name in names), box=None, pad_edge=False)
         scale = BAR_WIDTH / (plan.layouts[0].goodput or 1)
         for layout in plan.layouts:

@@ -10,7 +10,7 @@ __all__ = ["Options", "render"]
 
 
 def render(options: Options) -> str:
-    if options.backend == "mmref" and options.format == "k8s" and not options.standalone:
-        options = replace(options, backend="mmref-dynamo")  # the only way to spread over pods
+    if options.format == "k8s" and not options.standalone:
+        options = replace(options, backend=options.engine.kubernetes.instead or options.backend)
     validate(options)
     return manifest(options) if options.format == "k8s" else script(options)

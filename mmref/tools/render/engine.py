@@ -23,9 +23,7 @@ def chat_template(options: Options) -> ChatTemplate | None:
     """The template that Dynamo's frontend needs in place of the model's own, unless the user gives one."""
     family = group_of(options.model)
     given = any(word.startswith("--custom-jinja-template") for words in options.extra.values() for word in words)
-    if not family or family not in CHAT_TEMPLATES or given or options.standalone:
-        return None
-    if options.engine.distribution == "mmref":  # its workers format the prompt themselves
+    if not family or family not in CHAT_TEMPLATES or given or options.standalone or options.engine.formats_prompt:
         return None
     file = resources.files("mmref.tools.render") / "templates" / CHAT_TEMPLATES[family]
     return ChatTemplate(family, file.read_text(encoding="utf-8"))
@@ -36,7 +34,8 @@ def parallelism(options: Options, stages: str) -> list[str]:
     if options.gpus(stages) > 1:
         words += [launcher.tensor_parallel, str(options.gpus(stages))]
     if options.ep.get(stages, 1) > 1:
-        words += [launcher.expert_parallel] + ([] if options.backend == "vllm" else [str(options.ep[stages])])
+        size = [] if options.engine.experts_on_all_gpus else [str(options.ep[stages])]
+        words += [launcher.expert_parallel, *size]
     return words
 
 
@@ -50,16 +49,16 @@ def processor_flags(options: Options, processor: dict[str, Any]) -> tuple[str, .
 
 
 def pitfall(options: Options, worker: Worker) -> Pitfall | None:
-    """A fault that a flag on this worker mends, for some models."""
+    """A fault that a flag on this worker fixes, for some models."""
     known = () if options.standalone else options.engine.pitfalls
     return next((each for each in known if each.fix and each.stages == worker.stages), None)
 
 
-def afflicts(fault: Pitfall, model: str) -> bool:
+def affects(fault: Pitfall, model: str) -> bool:
     return bool(re.search(fault.models, model.lower()) or set(architectures_in(model)) & set(fault.architectures))
 
 
-def mend(fault: Pitfall, extra: tuple[str, ...]) -> list[str]:
+def fix(fault: Pitfall, extra: tuple[str, ...]) -> list[str]:
     """The fix as flag and JSON. It comes last and so replaces the user's own value, whose keys it must keep."""
     assert fault.fix and fault.fix.value
     name = fault.fix.name

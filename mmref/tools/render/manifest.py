@@ -10,11 +10,6 @@ from mmref.tools.catalogue import Worker, release, versions
 from mmref.tools.render import engine
 from mmref.tools.render.options import Options, refuse
 
-IMAGES = {"vllm": "vllm-runtime", "sglang": "sglang-runtime", "trtllm": "tensorrtllm-runtime"}
-OWN_IMAGE = "mmref:local"
-# Silence is the frontend's only sign of a cut link. mmref's workers keep a waiting request's stream alive.
-OWN_FRONTEND = {"env": [{"name": "DYN_HTTP_BACKEND_STREAM_TIMEOUT_SECS", "value": "15"}]}
-
 # By stages: the component's name, and its type for the operator.
 COMPONENTS = {
     "E": ("encode", "worker"),
@@ -44,23 +39,25 @@ def manifest(options: Options) -> str:
             "Dynamo's frontend fails on media with this model's chat template, and a manifest cannot carry another",
             "--format slurm, or --extra '--custom-jinja-template FILE' with a file in the image",
         )
-    workers, own = options.deployment.workers, options.backend not in IMAGES
-    frontend = _component(options, "frontend", "frontend", 1, "dynamo.frontend", OWN_FRONTEND if own else {})
+    workers, kubernetes = options.deployment.workers, options.engine.kubernetes
+    env = [{"name": name, "value": value} for name, value in kubernetes.frontend_env.items()]
+    frontend = _component(options, "frontend", "frontend", 1, "dynamo.frontend", {"env": env} if env else {})
     document = {
         "apiVersion": "nvidia.com/v1beta1",
         "kind": "DynamoGraphDeployment",
         "metadata": {"name": f"{options.backend}-{options.pattern.file_name.replace('_', '-')}"},
         "spec": {
-            **({} if own else {"backendFramework": options.backend}),  # the operator knows only its own three
+            # The operator knows only the backends whose images NVIDIA publishes.
+            **({"backendFramework": options.backend} if kubernetes.published_image else {}),
             "components": [frontend, *(_worker(options, worker) for worker in workers)],
         },
     }
     notes = [f"{options.pattern} on {release(options.backend)}. A gated model needs HF_TOKEN in hf-token-secret."]
-    if own and not options.image:
-        notes += [f"{OWN_IMAGE} stands for an image that you build, with mmref and its `dynamo` extra."]
+    if not (kubernetes.published_image or options.image):
+        notes += [f"{_image(options)} stands for an image that you build, with {kubernetes.contents}."]
     for worker in workers:
-        if (fault := engine.pitfall(options, worker)) and not engine.afflicts(fault, options.model):
-            flag, value = engine.mend(fault, ())
+        if (fault := engine.pitfall(options, worker)) and not engine.affects(fault, options.model):
+            flag, value = engine.fix(fault, ())
             notes += [f"If the model is a {' or '.join(fault.architectures)},", f"give encode {flag} '{value}'."]
     text = yaml.dump(document, Dumper=_Dumper, sort_keys=False, width=math.inf)
     return "".join(f"# {note}\n" for note in notes) + text
@@ -71,12 +68,12 @@ def _worker(options: Options, worker: Worker) -> dict[str, Any]:
     args = [options.launcher.model_flag, options.model, *worker.argv, *engine.parallelism(options, worker.stages)]
     name, kind = COMPONENTS[worker.stages]
     if worker.engine:
-        args += ["--override-engine-args", engine.compact(dict(worker.engine))]
-    if options.backend == "sglang" and kind == "prefill":
+        args += [options.launcher.engine_json, engine.compact(dict(worker.engine))]
+    if options.engine.wiring.bootstrap_port_flag and kind == "prefill":
         args += ["--host", "0.0.0.0"]  # where decode pods reach the bootstrap server
     args += extra
-    if (fault := engine.pitfall(options, worker)) and engine.afflicts(fault, options.model):
-        args += engine.mend(fault, extra)
+    if (fault := engine.pitfall(options, worker)) and engine.affects(fault, options.model):
+        args += engine.fix(fault, extra)
 
     gpus = options.gpus(worker.stages)
     nodes = math.ceil(gpus / options.gpus_per_node)
@@ -95,12 +92,18 @@ def _worker(options: Options, worker: Worker) -> dict[str, Any]:
     return component | ({"multinode": {"nodeCount": nodes}} if nodes > 1 else {})
 
 
+def _image(options: Options) -> str:
+    if options.image:
+        return options.image
+    if published := options.engine.kubernetes.published_image:
+        return f"{published}:{versions(options.backend)['ai-dynamo']}"
+    return f"{options.engine.distribution}:local"
+
+
 def _component(
     options: Options, name: str, kind: str, replicas: int, module: str, container: dict[str, Any]
 ) -> dict[str, Any]:
-    version = versions(options.backend)["ai-dynamo"]
-    published = IMAGES.get(options.backend)
-    image = options.image or (f"nvcr.io/nvidia/ai-dynamo/{published}:{version}" if published else OWN_IMAGE)
+    version, image = versions(options.backend)["ai-dynamo"], _image(options)
     main = {
         "name": "main",
         "image": Quoted(image),
@@ -109,7 +112,7 @@ def _component(
         **container,
     }
     # The operator reads Dynamo's version from the image's tag, unless it is told.
-    tagged = published and re.search(r":v?\d+\.\d+\.\d+$", image)
+    tagged = options.engine.kubernetes.published_image and re.search(r":v?\d+\.\d+\.\d+$", image)
     return {
         "name": name,
         "type": kind,

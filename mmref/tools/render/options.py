@@ -9,6 +9,7 @@ from typing import Literal, NoReturn
 
 from mmref.errors import UserError
 from mmref.tools.catalogue import BACKENDS, Backend, Deployment, Launcher, encoder_refusal
+from mmref.tools.catalogue.launching import Feature, Orchestrator
 from mmref.topology import Group, Pattern
 
 Format = Literal["sh", "slurm", "k8s"]
@@ -43,6 +44,11 @@ class Options:
     @property
     def launcher(self) -> Launcher:
         return (self.standalone and self.engine.standalone_launcher) or self.engine.launcher
+
+    @property
+    def needs_proxy(self) -> bool:
+        """Whether the user must supply a script that sends media to the encoders."""
+        return bool(self.standalone and self.engine.wiring.encoder_proxy and "E" in self.pattern.workers)
 
     def gpus(self, stages: str) -> int:
         """How many GPUs one worker takes. Experts are spread over the same GPUs as the tensors."""
@@ -107,28 +113,38 @@ def validate(options: Options) -> None:
     for flag, text in (("--model", options.model), ("--container-image", options.image or "none")):
         if not text.strip() or text.startswith("-") or not text.isprintable():
             raise UserError(f"{flag} {text!r}: give a name or path on one line that does not start with a dash")
-    if options.backend == "mmref":
-        return _validate_own(options)
-    if options.backend == "mmref-dynamo":
-        return _validate_own_on_dynamo(options)
+    for feature, refusal in options.engine.refuses.items():
+        if _asks_for(options, feature):
+            refuse(*refusal)
     deployment, title = options.deployment, options.engine.title
     if not deployment.support.supported:
         refuse(deployment.support.reason, f"{options.inline_encoder}, or the same pattern without --standalone")
     if options.standalone and options.format == "k8s":
         refuse("a DynamoGraphDeployment needs Dynamo", "leave out --standalone, or use --format slurm")
-    if options.standalone and options.backend == "trtllm" and options.pattern.name == "EPD" != str(options.pattern):
-        refuse("trtllm-serve has no router for whole workers", "leave out --standalone, or use --pattern EPD")
+    replicated = options.pattern.name == "EPD" != str(options.pattern)
+    if options.standalone and replicated and isinstance(options.engine.wiring.router, Orchestrator):
+        command = options.launcher.command[0]
+        refuse(f"{command} has no router for whole workers", "leave out --standalone, or use --pattern EPD")
     for stages, experts in options.ep.items():
         tensors = options.gpus(stages)
-        if options.backend == "vllm" and experts not in (1, tensors):
-            refuse("vLLM spreads experts over all of a worker's GPUs or none", f"--ep {stages}={tensors}")
+        if options.engine.experts_on_all_gpus and experts not in (1, tensors):
+            refuse(f"{title} spreads experts over all of a worker's GPUs or none", f"--ep {stages}={tensors}")
         if tensors % experts:
             refuse(f"{title}'s expert parallelism must divide its tensor parallelism", f"--tp {stages}={experts}")
     if "E" in options.pattern.workers:
         _validate_encoder(options)
     elif options.share_gpus:
         refuse(f"{options.pattern.name} has no encode worker to share a GPU", "leave out --share-gpus")
-    return None
+
+
+def _asks_for(options: Options, feature: Feature) -> bool:
+    return {
+        "standalone": options.standalone,
+        "k8s": options.format == "k8s",
+        "parallelism": any(size > 1 for size in (*options.tp.values(), *options.ep.values())),
+        "share_gpus": options.share_gpus,
+        "flags_by_stage": len({options.extra.get(group.stages, ()) for group in options.pattern.groups}) > 1,
+    }[feature]
 
 
 def _validate_encoder(options: Options) -> None:
@@ -145,26 +161,3 @@ def _validate_encoder(options: Options) -> None:
         refuse("Kubernetes gives each pod whole GPUs", "leave out --share-gpus, or use --format slurm")
     if options.format == "k8s" and options.deployment.one_host:
         refuse(f"{options.deployment.one_host}, which do not cross pods", f"{options.inline_encoder}, or --format sh")
-
-
-def _refuse_parallelism(options: Options) -> None:
-    if any(size > 1 for size in (*options.tp.values(), *options.ep.values())):
-        refuse("an mmref worker uses one device", "more workers in --pattern, or --backend vllm")
-
-
-def _validate_own_on_dynamo(options: Options) -> None:
-    if options.standalone:
-        refuse("mmref-dynamo needs Dynamo", "--backend mmref")
-    _refuse_parallelism(options)
-    if options.share_gpus:
-        refuse("an mmref worker under Dynamo takes a whole GPU", "leave out --share-gpus, or use --backend mmref")
-
-
-def _validate_own(options: Options) -> None:
-    if options.format == "k8s":
-        refuse("mmref serve runs on one host, without Dynamo", "leave out --standalone, or use --format slurm")
-    _refuse_parallelism(options)
-    if options.share_gpus:
-        refuse("mmref serve places its own workers", "choose their devices with --extra '--device ...'")
-    if len({options.extra.get(group.stages, ()) for group in options.pattern.groups}) > 1:
-        refuse("mmref serve takes one set of flags for all its workers", "--extra with no stage in front")

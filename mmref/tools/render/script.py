@@ -9,7 +9,7 @@ import jinja2
 from mmref.tools.catalogue import release
 from mmref.tools.render.engine import chat_template
 from mmref.tools.render.options import Options
-from mmref.tools.render.processes import OWN_STORE, LaunchPlan, PlacedProcess
+from mmref.tools.render.processes import LaunchPlan, PlacedProcess
 from mmref.tools.render.words import WIDTH, quote, wrap
 
 
@@ -24,13 +24,13 @@ class Example:
 def script(options: Options, example: Example | None = None) -> str:
     facts: dict[str, object] = {"o": options, "slurm": options.format == "slurm"}
     facts["release"] = release(options.backend, options.standalone)
-    if options.backend == "mmref":
+    if options.launcher.pattern_flag:
         extra = options.extra.get(options.pattern.groups[0].stages, ())
         gpus = min(len(options.pattern.workers), options.gpus_per_node)
-        return _templates().get_template("mmref.sh.j2").render(facts, extra=extra, nodes=1, gpus=gpus)
+        return _templates().get_template("supervised.sh.j2").render(facts, extra=extra, nodes=1, gpus=gpus)
     plan = LaunchPlan(options, "$here" if example else "$state")
-    template = _templates().get_template("launch.sh.j2")
-    facts |= {"template": chat_template(options), "own_store": OWN_STORE}
+    template = _templates().get_template("workers.sh.j2")
+    facts |= {"template": chat_template(options), "shell": options.engine.shell}
     return template.render(facts, plan=plan, nodes=plan.nodes, gpus=plan.gpus, example=example, launch=_launch)
 
 
@@ -40,9 +40,9 @@ def _launch(process: PlacedProcess, options: Options) -> str:
     lead = []
     if options.format == "slurm":
         node, tasks = process.slot.node if process.slot else 0, "--ntasks=1"
-        if options.backend == "trtllm" and process.slot:
-            # TensorRT-LLM cannot spawn its MPI ranks inside a Slurm step, so the step starts them.
-            tasks, command = f"--ntasks={len(process.slot.gpus)} --mpi=pmix", f"trtllm-llmapi-launch {command}"
+        if (wrapper := options.engine.wiring.mpi_wrapper) and process.slot:
+            # The engine cannot spawn its MPI ranks inside a Slurm step, so the step starts them.
+            tasks, command = f"--ntasks={len(process.slot.gpus)} --mpi=pmix", f"{wrapper} {command}"
         lead.append(f'srun "${{step[@]}}" {tasks} --nodelist="${{nodes[{node}]}}"')
         env = ["env", *env] if env else []
     if env:

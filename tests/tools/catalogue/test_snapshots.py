@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import shutil
 import tomllib
 
 import pytest
@@ -27,6 +28,19 @@ def test_snapshots_are_of_the_pinned_releases():
             pinned = snapshots.pins()["dynamo" if command.startswith("dynamo") else "standalone"]
             assert each.releases
             assert each.releases.items() <= pinned.items(), "run `python -m mmref.maintain.snapshots`"
+
+
+def test_a_second_release_is_one_more_file(tmp_path, monkeypatch):
+    pinned, later = snapshots.pins(), snapshots.pins()
+    later["standalone"]["vllm"] = "9.0"
+    monkeypatch.setattr(snapshots, "DATA", shutil.copytree(snapshots.DATA, tmp_path / "data"))
+    parser = snapshots.Parser("vllm", False, (snapshots.ParserFlag(("--novel",)),))
+    record = snapshots.Record({"vllm": "9.0"}, {"vllm serve": (0,)}, (parser,))
+    (snapshots.DATA / "vllm-9.0.json").write_text(snapshot.as_text(record))
+
+    old, new = (snapshots.snapshots_of(each)["vllm serve"] for each in (pinned, later))
+    assert (new.release, new.accepts("--novel")) == ("vllm 9.0", True)
+    assert (old.release, old.accepts("--novel")) == (f"vllm {pinned['standalone']['vllm']}", False)
 
 
 def test_every_citation_is_recorded_and_holds():

@@ -11,7 +11,7 @@ OWN = "python -m mmref.dynamo --model m --enable-multimodal"
 SEND = """--kv-transfer-config '{"kv_connector":"NixlConnector","kv_role":"kv_producer"}'"""
 TAKE = SEND.replace("producer", "consumer")
 ENCODE = f"{VLLM} --enable-multimodal --disaggregation-mode encode"
-MENDED = """--mm-processor-kwargs '{"do_rescale":false,"do_normalize":false}'"""
+FIXED = """--mm-processor-kwargs '{"do_rescale":false,"do_normalize":false}'"""
 
 
 @pytest.mark.parametrize(
@@ -34,7 +34,7 @@ MENDED = """--mm-processor-kwargs '{"do_rescale":false,"do_normalize":false}'"""
         f"DYN_VLLM_MULTIMODAL_WORKER=false {VLLM}",
         f"export DYN_SYSTEM_PORT2=1; DYN_SYSTEM_PORT=$DYN_SYSTEM_PORT2 {VLLM}",
         f"DYN_VLLM_DISAGGREGATION_MODE=prefill {VLLM} {SEND}",
-        f"{ENCODE} --model Qwen/Qwen2.5-VL-3B-Instruct {MENDED}",
+        f"{ENCODE} --model Qwen/Qwen2.5-VL-3B-Instruct {FIXED}",
         f"{ENCODE} --model Qwen/Qwen3-VL-2B-Instruct",
         f"{FRONTEND} &\n{ENCODE}",  # the rest is on another host
         f"{ENCODE} &\n{VLLM} --route-to-encoder --enable-mm-embeds",
@@ -109,7 +109,7 @@ def test_working_commands_raise_no_alarm(script):
         (f"{TRTLLM} --disaggregation-mode encode &\n{TRTLLM}", "unused-encoder", "--encode-endpoint"),
         (f"{OWN} --disaggregation-mode encode & {OWN}", "unused-encoder", "--route-to-encoder"),
         ("sglang serve m --encoder-only --port 1 & sglang serve m", "unused-encoder", "--language-only"),
-        (f"{ENCODE} --model Qwen/Qwen2.5-VL-7B-Instruct", "normalised-twice", MENDED),
+        (f"{ENCODE} --model Qwen/Qwen2.5-VL-7B-Instruct", "normalised-twice", FIXED),
         (f"M=${{M:-Qwen/Qwen2-VL-2B}}; {ENCODE} --model $M", "normalised-twice", "answer wrongly"),
         (f"{ENCODE} --model llava-hf/llava-1.5-7b-hf", "llava-features", "EP/D"),
         (f"{FRONTEND} &\nvllm serve m", "port-clash", "8000"),

@@ -24,7 +24,7 @@ def test_the_committed_examples_are_what_the_catalogue_renders():
 
 def test_they_pass_shellcheck():
     scripts = [ROOT / name for name in examples() if name.endswith(".sh")]
-    scripts += (ROOT / "tests/upstream").glob("*.sh")
+    scripts += (ROOT / "mmref/maintain").rglob("*.sh")
     subprocess.run([Path(sys.executable).with_name("shellcheck"), *scripts], check=True)
 
 

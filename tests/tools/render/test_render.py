@@ -120,7 +120,7 @@ def test_a_worker_that_dies_while_loading_ends_the_wait(stubs):
 
 
 @pytest.mark.parametrize(
-    ("model", "architecture", "mended"),
+    ("model", "architecture", "fixed"),
     [
         ("Qwen/Qwen2.5-VL-7B-Instruct", None, True),
         ("Qwen/Qwen2-VL-2B-Instruct", None, True),
@@ -129,15 +129,15 @@ def test_a_worker_that_dies_while_loading_ends_the_wait(stubs):
         ("my tuned model", "Qwen3VLForConditionalGeneration", False),
     ],
 )
-def test_pixels_are_normalised_once_for_the_model_that_runs(stubs, model, architecture, mended):
+def test_pixels_are_normalised_once_for_the_model_that_runs(stubs, model, architecture, fixed):
     if architecture:
         (stubs.folder / model).mkdir()
         (stubs.folder / model / "config.json").write_text(json.dumps({"architectures": [architecture]}))
     with stubs.run(render("vllm", "E/PD", "--extra", """--mm_processor_kwargs='{"max_pixels": 9}'"""), MODEL=model):
         _, encoder, worker = stubs.started(3)
     assert "--mm-processor-kwargs" not in worker.argv
-    assert ("--mm-processor-kwargs" in encoder.argv) == mended
-    if mended:
+    assert ("--mm-processor-kwargs" in encoder.argv) == fixed
+    if fixed:
         assert json.loads(encoder.after("--mm-processor-kwargs")) == {"max_pixels": 9} | UNNORMALISED
 
 

@@ -1,6 +1,7 @@
 """What the makers' own parsers accept, recorded from the pinned wheels: names and shapes, no help text.
 
-`python -m mmref.maintain.snapshots` writes the files in `data/`. Reading them needs no backend.
+`python -m mmref.maintain.snapshots` writes the files in `data/`, each named after the releases that it describes.
+Reading them needs no backend.
 """
 
 import tomllib
@@ -18,6 +19,7 @@ if TYPE_CHECKING:  # the catalogue reads the pins from here
 PINS = Path(__file__).with_name("pins.toml")
 DATA = Path(__file__).with_name("data")
 SYMBOLS = Path(__file__).with_name("symbols.json")
+OWN = {"mmref": ""}  # mmref's own flags are always those of this copy
 
 
 class ParserFlag(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -101,12 +103,35 @@ def pins() -> dict[str, dict[str, str]]:
     return tomllib.loads(PINS.read_text())
 
 
+def wheel_sets(pinned: dict[str, dict[str, str]]) -> dict[str, dict[str, str]]:
+    """The releases that are installed together, and recorded in one file. Two engines' requirements conflict."""
+    under, alone = pinned["dynamo"], pinned["standalone"]
+    dynamo = dict.fromkeys(["ai-dynamo", "ai-dynamo-runtime"], under["ai-dynamo"])
+    return {
+        "dynamo-vllm": {**dynamo, "vllm": under["vllm"]},
+        "dynamo-sglang": {**dynamo, "sglang": under["sglang"]},
+        "vllm": {"vllm": alone["vllm"]},
+        "sglang": {"sglang": alone["sglang"], "sglang-router": alone["sglang-router"]},
+    }
+
+
+def file_of(releases: dict[str, str]) -> Path:
+    """Such as `ai-dynamo-1.6.1+vllm-0.31.0.json`. Dynamo's runtime always has Dynamo's version."""
+    names = (f"{name}-{version}".rstrip("-") for name, version in releases.items() if name != "ai-dynamo-runtime")
+    return DATA / f"{'+'.join(names)}.json"
+
+
 @cache
 def snapshots() -> dict[str, Snapshot]:
-    """By command: `dynamo.vllm`, `vllm serve`, `sglang.launch_server`, `mmref check` and so on."""
+    """Of the pinned releases, by command: `dynamo.vllm`, `vllm serve`, `mmref check` and so on."""
+    return snapshots_of(pins())
+
+
+def snapshots_of(pinned: dict[str, dict[str, str]]) -> dict[str, Snapshot]:
+    """Of any releases that have their files, given in the shape of `pins()`."""
     found = {}
-    for path in sorted(DATA.glob("*.json")):
-        record = msgspec.json.decode(path.read_bytes(), type=Record)
+    for _, wheels in sorted((wheel_sets(pinned) | {"mmref": OWN}).items()):
+        record = msgspec.json.decode(file_of(wheels).read_bytes(), type=Record)
         variables, removed = frozenset(record.variables), frozenset(record.removed_variables)
         for command, indexes in record.commands.items():
             parsers = tuple(record.parsers[index] for index in indexes)
