@@ -4,10 +4,11 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 DEVICE ?= cuda
 GPU_TESTS := tests/test_offline.py tests/server/kernels --device $(DEVICE)
+SWEEP ?= --concurrency 1,8 --requests 32
 BUNDLE_PYTHON ?= 3.12
 BUNDLED := annotated-types av fastapi httpcore2 httptools httpx2 huggingface_hub jiter kernels msgspec num2words openai \
-	opentelemetry-api pillow_heif pydantic pydantic_core sniffio starlette tokenizers tomlkit transformers truststore \
-	typing-inspection uvicorn
+	opentelemetry-api pillow_heif pydantic pydantic_core simpy sniffio starlette tokenizers tomlkit transformers \
+	truststore typer typing-inspection uvicorn
 
 export PATH := $(abspath $(BIN)):$(PATH)
 
@@ -56,10 +57,12 @@ test-gpu: export PATH := $(CURDIR)/_build/bundle/bin:$(PATH)
 test-gpu:
 	mkdir -p _build && tar -xJf $(BUNDLE) -C _build
 	$(PYTHON) -m pytest $(GPU_TESTS)
+	$(PYTHON) -m mmref.maintain.benchmarks.tiny_sweep _build/gpu-sweep --device $(DEVICE) $(SWEEP)
 	$(PYTHON) -m mmref.maintain.benchmarks.gpu --device $(DEVICE)
 else
 test-gpu: $(READY)
 	$(BIN)/pytest $(GPU_TESTS)
+	$(BIN)/python -m mmref.maintain.benchmarks.tiny_sweep _build/gpu-sweep --device $(DEVICE) $(SWEEP)
 	$(BIN)/python -m mmref.maintain.benchmarks.gpu --device $(DEVICE)
 endif
 
@@ -70,6 +73,9 @@ bundle: $(READY)
 		--target _build/bundle $$($(BIN)/pip freeze | grep -iE '^($(subst $(eval) ,|,$(strip $(BUNDLED))))==')
 	printf '#!/bin/sh\nexec $(PYTHON) -m mmref "$$@"\n' >_build/bundle/bin/mmref
 	chmod +x _build/bundle/bin/mmref
+	@# mmref runs from the checkout there, and reads its own version from this metadata.
+	cp -r $(VENV)/lib/*/site-packages/mmref-*.dist-info _build/bundle
+	rm _build/bundle/mmref-*.dist-info/direct_url.json
 	XZ_OPT=-3 tar -cJf _build/bundle.tar.xz -C _build bundle
 
 test-all: lint

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from mmref.files import write_whole
 from mmref.tools.catalogue import BACKENDS
 from mmref.tools.catalogue.schema import example_folder
 from mmref.tools.render.options import Options
@@ -66,7 +67,7 @@ def write(root: Path) -> None:
     for name, text in examples().items():
         path = root / name
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text, encoding="utf-8")
+        write_whole(path, text.encode())
         if path.suffix == ".sh":
             path.chmod(0o755)
 

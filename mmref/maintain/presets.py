@@ -1,11 +1,13 @@
 """The dimensions in the presets' own config.json and processor files. Run this module to write the presets again."""
 
 from pathlib import Path
+from typing import Any
 
 import msgspec
 from transformers import AutoConfig
 
 from mmref.cli._checkpoint import shape_of
+from mmref.files import write_whole
 from mmref.tools.plan.media import Grid
 from mmref.tools.plan.presets import Preset
 
@@ -15,26 +17,27 @@ QWEN2_GRID = Grid(14, 2, 2, (3136, 12845056), (3136, 12845056), bounds_whole_vid
 QWEN3_GRID = Grid(16, 2, 2, (65536, 16777216), (4096, 25165824), bounds_whole_video=True)
 
 
-def _config(model_type, tower, width, layers, heads, kv_heads, tied=False, **text):
+def _config(model_type: str, tower: dict[str, Any], sizes: tuple[int, ...], tied: bool = False, **text: Any) -> Any:
+    width, layers, heads, kv_heads = sizes
     text |= {"hidden_size": width, "num_hidden_layers": layers, "num_attention_heads": heads}
     text |= {"num_key_value_heads": kv_heads, "tie_word_embeddings": tied}
     vision = tower | {"num_heads": 16, "out_hidden_size": width}
     return AutoConfig.for_model(model_type, text_config=text, vision_config=vision, tie_word_embeddings=tied)
 
 
-def _qwen3(tower, *sizes, **text):
+def _qwen3(tower: dict[str, Any], *sizes: int, **text: Any) -> Any:
     model_type = "qwen3_vl_moe" if "num_experts" in text else "qwen3_vl"
-    return _config(model_type, tower, *sizes, head_dim=128, vocab_size=151936, max_position_embeddings=262144, **text)
+    return _config(model_type, tower, sizes, head_dim=128, vocab_size=151936, max_position_embeddings=262144, **text)
 
 
-def _qwen3_5(tower, *sizes, values, **text):
+def _qwen3_5(tower: dict[str, Any], *sizes: int, values: int, **text: Any) -> Any:
     """Three layers in four are recurrent, which is the config's default."""
     model_type = "qwen3_5_moe" if "num_experts" in text else "qwen3_5"
     text |= {"linear_num_key_heads": 16, "linear_num_value_heads": values, "head_dim": 256, "vocab_size": 248320}
-    return _config(model_type, tower | {"deepstack_visual_indexes": []}, *sizes, max_position_embeddings=262144, **text)
+    return _config(model_type, tower | {"deepstack_visual_indexes": []}, sizes, max_position_embeddings=262144, **text)
 
 
-def _experts(count, width, shared=False):
+def _experts(count: int, width: int, shared: bool = False) -> dict[str, int]:
     experts = {"num_experts": count, "num_experts_per_tok": 8, "moe_intermediate_size": width}
     return experts | ({"shared_expert_intermediate_size": width} if shared else {})
 
@@ -43,7 +46,7 @@ CONFIGS = {
     "Qwen/Qwen2.5-VL-7B-Instruct": _config(
         "qwen2_5_vl",
         {"depth": 32, "hidden_size": 1280, "intermediate_size": 3420},
-        *(3584, 28, 28, 4),
+        (3584, 28, 28, 4),
         intermediate_size=18944,
         vocab_size=152064,
         max_position_embeddings=128000,
@@ -62,10 +65,11 @@ CONFIGS = {
 }
 
 
-def preset(name):
+def preset(name: str) -> Preset:
     return Preset(shape_of(CONFIGS[name]), QWEN2_GRID if "Qwen2" in name else QWEN3_GRID)
 
 
 if __name__ == "__main__":
     lines = (f' "{name}": {msgspec.json.encode(preset(name)).decode()}' for name in CONFIGS)
-    (Path(__file__).parents[2] / "mmref" / "planner" / "presets.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    text = "{\n" + ",\n".join(lines) + "\n}\n"
+    write_whole(Path(__file__).parents[1] / "tools" / "plan" / "presets.json", text.encode())

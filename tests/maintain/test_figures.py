@@ -1,9 +1,22 @@
+import re
+import subprocess
 from xml.etree import ElementTree
 
 import pytest
 
 from handbook import performance
-from mmref.maintain.benchmarks.figures import Row, Section, merge_sections, read_sections
+from mmref.errors import UserError
+from mmref.maintain.benchmarks import against_vllm
+from mmref.maintain.benchmarks.figures import (
+    PUBLISHED,
+    ROOT,
+    Row,
+    Section,
+    clean_commit,
+    merged,
+    publish,
+    read_sections,
+)
 from mmref.tools.bench.report import Run, Sample
 from mmref.tools.bench.workload import Targets
 
@@ -43,7 +56,8 @@ def test_the_page_shows_what_was_saved_and_says_what_was_not(tmp_path, monkeypat
     monkeypatch.setattr(performance, "PUBLISHED", path := tmp_path / "figures.json")
     rows = [Row("Won <b>", "ms", "time", 1.5, 2, [90], [30]), Row("Lost", "MiB", "share", 0.5, None, [10], [20])]
     for name in ("tuned", "other", "tuned"):
-        merge_sections(path, {name: Section(("vLLM", "mmref"), rows, "2030-01-01", "a CPU", {"torch": "9"})})
+        section = Section(("vLLM", "mmref"), rows, "2030-01-01", "a CPU", {"torch": "9"})
+        path.write_bytes(merged(path, {name: section}))
     assert list(read_sections(path)) == ["tuned", "other"]
     for words in ("3.00×", "200% | ≤ 50% |  | **missed**", "a CPU; torch 9"):
         assert words in performance.measured("tuned")
@@ -51,3 +65,43 @@ def test_the_page_shows_what_was_saved_and_says_what_was_not(tmp_path, monkeypat
     assert float(lost.get("x")) + float(lost.get("width")) == pytest.approx(float(won.get("x")))
     assert "Not measured" in performance.measured("limits")
     assert performance.measured_plot("limits") == ""
+
+
+def test_figures_are_published_only_from_the_clean_tree_that_was_measured(tmp_path):
+    def commit_all():
+        author = ["-c", "user.name=a", "-c", "user.email=a@example.com"]
+        for words in (["init"], ["add", "."], [*author, "commit", "-m", "a"]):
+            subprocess.run(["git", *words], cwd=tmp_path, check=True, capture_output=True)
+
+    (figures := tmp_path / PUBLISHED.relative_to(ROOT)).parent.mkdir(parents=True)
+    figures.write_text("old")
+    (tmp_path / "code.py").write_text("")
+    commit_all()
+    commit = clean_commit(tmp_path)
+    for data in (b"one section", b"two sections"):  # the figures' own change does not count
+        publish(figures, commit, data, tmp_path)
+    for name in ("code.py", "new.py"):
+        (tmp_path / name).write_text("changed")
+        with pytest.raises(UserError, match=f"{name} is not committed"):
+            publish(figures, commit, b"refused", tmp_path)
+        commit_all()
+    with pytest.raises(UserError, match="moved on"):
+        publish(figures, commit, b"refused", tmp_path)
+    assert figures.read_text() == "two sections"
+
+
+def test_the_published_rows_have_the_names_that_are_measured():
+    sections = read_sections(PUBLISHED)
+    for name, cases in {"tuned": against_vllm.TUNED, "untuned": against_vllm.UNTUNED}.items():
+        assert {row.name for row, *_ in cases} <= {row.name for row in sections[name].rows}
+
+
+def test_the_readmes_ratios_are_the_published_ones():
+    """Each is rounded to the digits that it shows. Start-up may be given as a fraction in words."""
+    speed = (ROOT / "README.md").read_text().partition("## Speed")[2].partition("\n## ")[0]
+    for number, word in {12: "twelfth", 13: "thirteenth", 14: "fourteenth", 15: "fifteenth"}.items():
+        speed = speed.replace(word, f"{number}×")
+    ratios = {row.name: row.ratio for row in read_sections(PUBLISHED)["tuned"].rows}
+    names = ["TTFT, new image", "TTFT, known image", "TPOT, one stream", against_vllm.START.name]
+    for name, claimed in zip(names, re.findall(r"([\d.]+)×", speed), strict=True):
+        assert claimed == f"{ratios[name]:.{len(claimed.partition('.')[2])}f}", name

@@ -13,7 +13,8 @@ PLOT = 'style="display: block; width: 100%; max-width: 36rem; margin: 1rem 0; fo
 def measured(name: str) -> str:
     """One section's table, and where it was taken."""
     if not (section := read_sections(PUBLISHED).get(name)):
-        return f":::{{note}}\n{code(f'python -m mmref.maintain.benchmarks {name}')} measures it.\n:::"
+        command = code(f"python -m mmref.maintain.benchmarks {name}")
+        return f":::{{note}}\nNot measured yet. {command} measures it.\n:::"
     header, *rows = section.table()
     rows = [[f"**{cell}**" if cell in ("missed", "slower") else cell for cell in row] for row in rows]
     notes = dict.fromkeys(row.note for row in section.rows if row.note)

@@ -1,5 +1,6 @@
 """The comparisons that `make bench` saves and the site shows."""
 
+import subprocess
 from pathlib import Path
 from statistics import median
 from typing import Literal
@@ -7,10 +8,13 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
+from mmref.errors import UserError
 from mmref.files import write_whole
 from mmref.tools.bench.show import figure
 
-PUBLISHED = Path(__file__).parents[3] / "docs" / "reference" / "performance.json"
+ROOT = Path(__file__).parents[3]
+PUBLISHED = ROOT / "docs" / "reference" / "performance.json"
+TRANSFERS = ROOT / "docs" / "how-to" / "dynamo-transfers.json"
 
 
 class Row(Struct, frozen=True, omit_defaults=True):
@@ -70,10 +74,32 @@ class Section(Struct):
         return [[line[index] for index in kept] for line in lines]
 
 
+def clean_commit(root: Path = ROOT) -> str:
+    """The commit that the tree holds. Figures from any other code could not be measured again, so this raises."""
+
+    def git(*words: str) -> str:
+        done = subprocess.run(["git", *words], cwd=root, capture_output=True, text=True)
+        if done.returncode:
+            raise UserError(f"figures are published only from a git checkout: {done.stderr.strip()}")
+        return done.stdout
+
+    figures = (f":!{path.relative_to(ROOT)}" for path in (PUBLISHED, TRANSFERS))
+    if changed := git("status", "--porcelain", "--untracked-files=normal", "--", *figures).splitlines():
+        raise UserError(f"figures are published only from a clean tree, and {changed[0][3:]} is not committed")
+    return git("rev-parse", "--short", "HEAD").strip()
+
+
+def publish(path: Path, commit: str, data: bytes, root: Path = ROOT) -> None:
+    """Writes figures into docs/, if the tree is still as it was when `clean_commit` gave `commit`."""
+    if clean_commit(root) != commit:
+        raise UserError(f"the tree has moved on from {commit}, where the measuring began")
+    write_whole(path, data)
+
+
 def read_sections(path: Path) -> dict[str, Section]:
     return msgspec.json.decode(path.read_bytes(), type=dict[str, Section]) if path.exists() else {}
 
 
-def merge_sections(path: Path, sections: dict[str, Section]) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    write_whole(path, msgspec.json.format(msgspec.json.encode(read_sections(path) | sections), indent=1) + b"\n")
+def merged(path: Path, sections: dict[str, Section]) -> bytes:
+    """The file's contents, with these sections in place of those of the same names."""
+    return msgspec.json.format(msgspec.json.encode(read_sections(path) | sections), indent=1) + b"\n"

@@ -4,15 +4,20 @@ import argparse
 import random
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers as tf
+from PIL import Image
 
 from mmref.maintain.testbed.checkpoints import write_checkpoint
 from mmref.maintain.testbed.media import blotches
 from mmref.maintain.testbed.reference import Reference
 from mmref.maintain.testbed.server import Server, at_once
+
+Question = tuple[tuple[Image.Image, str], int]  # an image and words, and how many tokens to generate
 
 TEXT = {
     "vocab_size": 152064,
@@ -28,7 +33,7 @@ VISION = {"depth": 32, "hidden_size": 1280, "intermediate_size": 3420, "num_head
 STREAM_TOKENS = 128
 
 
-def write_model(folder, device, tiny):
+def write_model(folder: Path, device: str, tiny: bool) -> None:
     """The tiny checkpoint's tokenizer and processor, with large weights in place of its own."""
     config = tf.AutoConfig.from_pretrained(write_checkpoint("qwen2_5_vl", folder))
     if not tiny:
@@ -39,14 +44,13 @@ def write_model(folder, device, tiny):
             tf.AutoModelForMultimodalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
 
 
-def workload(seed, count):
-    """An image and a question each, and how many tokens to generate."""
+def workload(seed: int, count: int) -> list[Question]:
     rng = random.Random(seed)
-    talks = [[blotches(seed * 100 + n, (196, 168)), "word " * rng.randint(10, 200)] for n in range(count)]
+    talks = [(blotches(seed * 100 + n, (196, 168)), "word " * rng.randint(10, 200)) for n in range(count)]
     return [(talk, STREAM_TOKENS if count == 1 else rng.randint(16, 256)) for talk in talks]
 
 
-def rate(run, count):
+def rate(run: Callable[[list[Question]], None], count: int) -> float:
     """Tokens a second, after a run of the same size that is not timed."""
     run(workload(0, count))
     requests, start = workload(count, count), time.perf_counter()
@@ -54,11 +58,11 @@ def rate(run, count):
     return sum(tokens for _, tokens in requests) / (time.perf_counter() - start)
 
 
-def time_transformers(folder, device):
+def time_transformers(folder: Path, device: str) -> tuple[list[float], int]:
     reference = Reference(folder, device, torch.bfloat16)
     processor, model = reference.processor, reference.model
 
-    def run(requests):
+    def run(requests: list[Question]) -> None:
         """One padded batch, which runs until its longest answer ends."""
         chats = [
             [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": text}]}]
@@ -75,7 +79,7 @@ def time_transformers(folder, device):
     return [rate(run, count) for count in (1, 32)], streamed
 
 
-def bandwidth(device):
+def bandwidth(device: str) -> float:
     """Bytes a second, reading 1 GiB."""
     data, times = torch.ones(1 << 28, device=device), []
     for _ in range(5):
@@ -85,10 +89,10 @@ def bandwidth(device):
     return data.nbytes / min(times)
 
 
-def time_mmref(folder, device):
-    answers = []
+def time_mmref(folder: Path, device: str) -> tuple[list[float], float]:
+    answers: list[list[Any]] = []
 
-    def ask(request):
+    def ask(request: Question) -> Any:
         return server.ask(request[0], max_tokens=request[1], ignore_eos=True, logprobs=False, top_logprobs=0)
 
     with Server.serve(folder, "--device", device, "--dtype", "bfloat16") as server:
@@ -96,7 +100,7 @@ def time_mmref(folder, device):
     return rates, answers[1][0]["timings"]["decode_ms"] / 1000 / (STREAM_TOKENS - 1)
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser("python -m mmref.maintain.benchmarks.gpu", description=__doc__)
     parser.add_argument("--device", default="cuda")
     device = parser.parse_args().device

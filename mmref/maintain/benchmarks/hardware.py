@@ -4,28 +4,30 @@ import json
 import subprocess
 import sys
 import timeit
+from collections.abc import Callable
 
 from mmref.cli._model import find_model
 from mmref.maintain.benchmarks.cases import PHOTO
 from mmref.maintain.benchmarks.figures import Row
+from mmref.maintain.benchmarks.servers import Rig
 from mmref.maintain.testbed.server import ROOT, SMOLVLM
 from mmref.tools.bench.workload import Item
 
 
-def limits(rig):
+def limits(rig: Rig) -> list[Row]:
     rig.check_quiet()
     done = subprocess.run([sys.executable, "-m", __name__], cwd=ROOT, stdout=subprocess.PIPE, check=True)
     rig.check_quiet()
     return [Row(name, unit, ours=[value]) for name, unit, value in json.loads(done.stdout)]
 
 
-def _measure():
+def _measure() -> list[tuple[str, str, float]]:
     import torch
 
-    def best_seconds(function):
+    def best_seconds(function: Callable[[], object]) -> float:
         return min(timeit.repeat(function, number=1, repeat=12))
 
-    def flops(rows, inputs, outputs):
+    def flops(rows: int, inputs: int, outputs: int) -> float:
         left, right = torch.randn(rows, inputs).bfloat16(), torch.randn(outputs, inputs).bfloat16()
         return 2 * rows * inputs * outputs / best_seconds(lambda: torch.nn.functional.linear(left, right))
 
@@ -39,7 +41,7 @@ def _measure():
     ]
 
 
-def _floors(flops, bandwidth):
+def _floors(flops: float, bandwidth: float) -> list[tuple[str, str, float]]:
     """With nothing but the arithmetic and the reading of weights and KV, of which streams share the image's."""
     model = find_model(SMOLVLM)
     shape, patches = model.shape, model.count(Item("image", 0, PHOTO.image_sizes[0]))
@@ -47,8 +49,8 @@ def _floors(flops, bandwidth):
     weights = shape.active_parameters + shape.head_parameters
     reading = (weights * shape.itemsize + shape.kv_bytes(patches.tokens)) / bandwidth
     return [
-        ("First token, new image", "ms", 1000 * (model.encode_flops(patches) + prefill) / flops),
-        ("Per token, one stream", "ms", 1000 * reading),
+        ("TTFT, new image", "ms", 1000 * (model.encode_flops(patches) + prefill) / flops),
+        ("TPOT, one stream", "ms", 1000 * reading),
         ("Throughput, 8 streams on one image", "tokens/s", 8 / max(reading, 8 * 2 * weights / flops)),
     ]
 

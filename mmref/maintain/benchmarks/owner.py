@@ -4,7 +4,9 @@ import os
 import subprocess
 import sys
 import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import msgspec
 import pytest
@@ -12,10 +14,11 @@ import torch
 from msgspec.structs import replace
 
 from mmref.server.messages import Handle
+from mmref.server.transport import Transport
 from mmref.server.transport.shared_memory import SharedMemory
 
 
-def nixl_on_loopback(**options):
+def nixl_on_loopback(**options: Any) -> Transport:
     """Over TCP, as between hosts, unless UCX_TLS says otherwise."""
     pytest.importorskip("nixl")
     from mmref.server.transport.nixl import Nixl
@@ -25,16 +28,17 @@ def nixl_on_loopback(**options):
     return Nixl(**options)
 
 
-TRANSPORTS = {"shared-memory": SharedMemory, "nixl": nixl_on_loopback}
+TRANSPORTS: dict[str, Callable[..., Transport]] = {"shared-memory": SharedMemory, "nixl": nixl_on_loopback}
 
 
 @contextmanager
-def owner(name):
+def owner(name: str) -> Iterator[tuple[subprocess.Popen[str], Callable[[int], Handle]]]:
     """The process, and a function that has it offer so many bytes in place of its last offer."""
     command = [sys.executable, "-m", "mmref.maintain.benchmarks.owner", name]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
 
-        def offer(nbytes):
+        def offer(nbytes: int) -> Handle:
+            assert process.stdout
             print(nbytes, file=process.stdin, flush=True)
             return msgspec.json.decode(process.stdout.readline(), type=Handle)
 

@@ -8,9 +8,9 @@ from mmref.cli._model import find_model
 from mmref.maintain.benchmarks.cases import ONE_TILE
 from mmref.maintain.benchmarks.figures import Row
 from mmref.maintain.benchmarks.patterns import half_the_cores
-from mmref.maintain.benchmarks.servers import HOME
-from mmref.maintain.testbed.server import SMOLVLM
-from mmref.tools.bench.report import BenchReport
+from mmref.maintain.benchmarks.servers import HOME, Rig
+from mmref.maintain.testbed.server import SMOLVLM, Client
+from mmref.tools.bench.report import BenchReport, Run
 from mmref.tools.bench.run import Bench, Level
 from mmref.tools.bench.workload import Targets, Workload
 from mmref.tools.plan.hardware import Cluster
@@ -31,18 +31,18 @@ TRIALS = {
         1,
     )
 }
-FIGURES = (("Throughput", "requests/s"), ("First token", "ms"))
+FIGURES = (("Throughput", "requests/s"), ("TTFT", "ms"))
 
 
-def planner(rig):
-    def runs(server, bench, *levels):
+def planner(rig: Rig) -> list[Row]:
+    def runs(server: Client, bench: Bench, *levels: Level) -> list[Run]:
         (found,) = asyncio.run(bench.compare([server.url], list(levels)))
         assert not any(sample.error for run in found for sample in run.samples), found
         return found
 
     with rig.mmref(SMOLVLM, "--threads", half_the_cores()) as server:
         calibration = BenchReport(Targets(), runs(server, CALIBRATION, Level(1), Level(8)))
-    measured = {}
+    measured: dict[tuple[str, str], Run] = {}
     for pattern in PATTERNS:
         with rig.mmref(SMOLVLM, "--threads", half_the_cores(), pattern=pattern) as server:
             measured |= {(name, pattern): runs(server, *trial)[0] for name, trial in TRIALS.items()}
@@ -53,7 +53,7 @@ def planner(rig):
     return compare(calibration, measured)
 
 
-def compare(calibration, measured):
+def compare(calibration: BenchReport, measured: dict[tuple[str, str], Run]) -> list[Row]:
     model, rows, pairs = find_model(SMOLVLM, ONE_TILE["mm_processor_kwargs"]), [], []
     for name, (bench, level) in TRIALS.items():
         own = Planner(model, Cluster.parse("2xCPU"), bench.workload, backend="mmref", calibration=calibration)
@@ -63,6 +63,7 @@ def compare(calibration, measured):
             simulation = Simulation(layout, own.costs, own.engine)
             first_token = median(each.first_token for each in simulation.concurrently(jobs, level.streams))
             real = measured[name, pattern].summary(Targets())
+            assert real.first_token
             both = [
                 (real.requests_per_second, len(jobs) / simulation.ended),
                 (1000 * real.first_token.p50, 1000 * first_token),

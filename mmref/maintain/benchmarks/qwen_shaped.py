@@ -9,7 +9,7 @@ from mmref.maintain.evidence.tiny_qwen import TEMPLATE, TOKENS
 from mmref.maintain.testbed.server import SMOLVLM
 
 
-def write(folder):
+def write(folder: str) -> None:
     vocabulary = tf.AutoTokenizer.from_pretrained(SMOLVLM).backend_tokenizer
     tokenizer = tf.PreTrainedTokenizerFast(
         tokenizer_object=vocabulary, eos_token="<|im_end|>", pad_token="<|endoftext|>"

@@ -52,7 +52,7 @@ def encode_video(
         assert isinstance(stream, av.VideoStream)
         (stream.width, stream.height), stream.pix_fmt = frames[0].size, pix_fmt
         for index, image in enumerate(frames):
-            frame = av.VideoFrame.from_image(image)
+            frame = av.VideoFrame.from_image(image)  # type: ignore[no-untyped-call]
             frame.pts = ticks[index] if ticks else index
             output.mux(stream.encode(frame))
         output.mux(stream.encode())
