@@ -15,8 +15,12 @@ from mmref.maintain.evidence.sweeps import SWEEPS
 from mmref.tools.sweep.record import Record, read_record
 
 RECORDS = Path(__file__).parents[3] / "docs" / "records"
-# The records are of a CPU, and the probes serve their media from loopback, which Dynamo refuses by default.
-ENVIRONMENT = {"HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": "", "DYN_MM_ALLOW_INTERNAL": "1"}
+ENVIRONMENT = {
+    "HF_HUB_OFFLINE": "1",
+    "CUDA_VISIBLE_DEVICES": "",  # the records are of a CPU
+    "OMP_NUM_THREADS": "1",  # the workers share cores, where spare threads only spin
+    "DYN_MM_ALLOW_INTERNAL": "1",  # the probes serve media from loopback, which Dynamo refuses by default
+}
 
 
 def run(name: str) -> Path:

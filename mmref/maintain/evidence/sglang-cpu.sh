@@ -63,6 +63,6 @@ cat >"$dir/env.sh" <<ENV
 export SGLANG_USE_CPU_ENGINE=1 TORCHDYNAMO_DISABLE=1
 SGLANG_CPU_FLAGS=(--device cpu --attention-backend torch_native --mm-attention-backend sdpa --sampling-backend pytorch
   --disable-cuda-graph --disable-overlap-schedule --max-total-tokens 4096 --mem-fraction-static 0.5
-  --disaggregation-decode-retraction-backup cpu_tensor)
+  --disaggregation-decode-retraction-backup cpu_tensor --sleep-on-idle)
 ENV
 echo "ready: . $dir/env.sh"

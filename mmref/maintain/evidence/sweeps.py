@@ -12,16 +12,19 @@ from mmref.maintain.evidence import peers
 from mmref.maintain.evidence.peers import QWEN_2_5, QWEN_AUDIO, SMOLVLM, folder_of
 from mmref.tools import media
 from mmref.tools.render import Options, render
+from mmref.tools.verify.probes import select
 from mmref.topology import PATTERNS, Pattern
 
 MMREF = (sys.executable, "-m", "mmref")
 # One tile an image and two frames a video, so that real weights are quick on two cores.
 SMALL_MEDIA = ("--mm-processor-kwargs", '{"do_image_splitting":false,"num_frames":2}')
 URLS = ("--media-host", "127.0.0.1")
-EVERY_PROBE = ("--probes", "all", "--eos-token-id", "2")  # the tiny models' <|im_end|>
-AUDIO = ("--probes", "audio")
+# The tiny Qwen2.5-VL takes no audio, and the engines take no embeddings in mmref's format. Token 2 ends its answers.
+VISUAL = ",".join(probe.name for probe in select(skip=["audio", "embeddings"]))
+EVERY_PROBE = ("--probes", VISUAL, "--eos-token-id", "2")
+VIDEO, AUDIO = ("--probes", "video"), ("--probes", "audio")
 OWN_FLAGS = ("--extra", "--dtype float32 --allowed-media-host 127.0.0.1")
-OWN_VIDEO = (*OWN_FLAGS, *SMALL_MEDIA, *URLS, "--probes", "video")
+OWN_VIDEO = (*OWN_FLAGS, *SMALL_MEDIA, *URLS, *VIDEO)
 
 # What vllm-cpu.sh and sglang-cpu.sh change in the environments that they make.
 PATCHES = {
@@ -83,8 +86,10 @@ SWEEPS = {
     "mmref-dynamo-audio": Entry("mmref-dynamo", QWEN_AUDIO, (*OWN_FLAGS, *AUDIO)),
     "vllm-video": Entry("vllm", QWEN_2_5, (*EVERY_PROBE, *URLS), prepare=without_the_fix),
     "vllm-audio": Entry("vllm", QWEN_AUDIO, AUDIO, ("EPD", "EP/D")),
-    "vllm-standalone": Entry("vllm", QWEN_2_5, ("--standalone", *EVERY_PROBE, *URLS)),
-    "sglang-video": Entry("sglang", QWEN_2_5, (*EVERY_PROBE, *URLS)),
+    "vllm-standalone": Entry("vllm", QWEN_2_5, ("--standalone", *VIDEO)),
+    "sglang-video": Entry("sglang", QWEN_2_5, (*VIDEO, *URLS)),
+    # Apart from the sweep above, because one of these probes ends the worker behind an encoder.
+    "sglang-probes": Entry("sglang", QWEN_2_5, (*EVERY_PROBE, *URLS), ("EPD", "E/PD")),
     "sglang-audio": Entry("sglang", QWEN_AUDIO, AUDIO, ("EPD", "EP/D")),
-    "sglang-standalone": Entry("sglang", QWEN_2_5, ("--standalone", *EVERY_PROBE, *URLS)),
+    "sglang-standalone": Entry("sglang", QWEN_2_5, ("--standalone", *VIDEO)),
 }

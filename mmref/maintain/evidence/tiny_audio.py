@@ -31,7 +31,8 @@ def write(tokenizer_file: str, folder: str) -> None:
     # transformers doubles a prefix as it saves. The engines want the published checkpoint's names.
     file = f"{folder}/model.safetensors"
     save_file({key.replace(".model.model.", ".model."): each.clone() for key, each in load_file(file).items()}, file)
-    tokenizer.save_pretrained(folder)
+    # In a file of its own, the template would be the processor's too.
+    tokenizer.save_pretrained(folder, save_jinja_files=False)
     transformers.WhisperFeatureExtractor(feature_size=128).save_pretrained(folder)
 
 

@@ -49,7 +49,12 @@ def write(tokenizer_file: str, folder: str) -> None:
     ids = {key: tokenizer.convert_tokens_to_ids(token) for key, token in TOKENS.items()}
     config = transformers.Qwen2_5_VLConfig(text_config=text, vision_config=tower, **ids)
     torch.manual_seed(0)
-    transformers.Qwen2_5_VLForConditionalGeneration(config).to(torch.bfloat16).save_pretrained(folder)
+    model = transformers.Qwen2_5_VLForConditionalGeneration(config)
+    # Fresh weights attend almost evenly to every token, so the answer would not show which image came first.
+    for layer in model.model.language_model.layers:
+        for projection in (layer.self_attn.q_proj, layer.self_attn.k_proj):
+            projection.weight.data *= 7
+    model.to(torch.bfloat16).save_pretrained(folder)
     images, videos = transformers.Qwen2VLImageProcessor(size=PIXELS), transformers.Qwen2VLVideoProcessor(size=PIXELS)
     transformers.Qwen2_5_VLProcessor(images, tokenizer, videos, chat_template=TEMPLATE).save_pretrained(folder)
     images.save_pretrained(folder)

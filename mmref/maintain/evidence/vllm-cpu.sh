@@ -30,6 +30,14 @@ sed -i '/register_fake("torchvision::q\?nms")/d' "$site/torchvision/_meta_regist
 mkdir -p "$site/vllm-$version+cpu.dist-info"
 printf 'Metadata-Version: 2.1\nName: vllm\nVersion: %s+cpu\n' "$version" >"$site/vllm-$version+cpu.dist-info/METADATA"
 
+# The proxy for a standalone encoder is only in the source archive, whose version pip checks with these build tools.
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+pip install --no-warn-conflicts --target "$scratch" setuptools-scm setuptools-rust wheel
+PYTHONPATH=$scratch VLLM_VERSION_OVERRIDE=$version VLLM_TARGET_DEVICE=empty \
+  pip download --no-deps --no-binary vllm --no-build-isolation --dest "$scratch" "vllm==$version"
+tar -xzOf "$scratch/vllm-$version.tar.gz" --wildcards '*/disagg_epd_proxy.py' >"$dir/disagg_epd_proxy.py"
+
 # tcmalloc and Intel's OpenMP are vLLM's own advice for speed on CPUs.
 tcmalloc=$(ldconfig -p | awk '/libtcmalloc_minimal.so.4/ {print $NF; exit}') || true
 [[ -n $tcmalloc ]] || echo "For fair timings, install Debian's libtcmalloc-minimal4 and run this again" >&2
@@ -37,5 +45,6 @@ cat >"$dir/env.sh" <<ENV
 . "$dir/bin/activate"
 export LD_PRELOAD="$tcmalloc $(find "$dir" -name libiomp5.so -print -quit)"
 export VLLM_CPU_KVCACHE_SPACE=1 VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1
+export PROXY="$dir/disagg_epd_proxy.py"
 ENV
 echo "Ready: . $dir/env.sh"

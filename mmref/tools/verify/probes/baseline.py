@@ -100,7 +100,8 @@ async def baseline(s: Session) -> str:
 
 def _compare(theirs: Answer, ours: Answer, allowed: float) -> None:
     if theirs.prompt_tokens and ours.prompt_tokens and theirs.prompt_tokens != ours.prompt_tokens:
-        raise Failure(f"the prompt has {ours.prompt_tokens} tokens, not {theirs.prompt_tokens}", theirs, ours)
+        alike = ", though the text is the same" * (theirs.text == ours.text)  # then perhaps only the count is wrong
+        raise Failure(f"the prompt has {ours.prompt_tokens} tokens, not {theirs.prompt_tokens}{alike}", theirs, ours)
     if (found := gap(theirs, ours)) is None:
         if theirs.text.strip() == ours.text.strip():
             return

@@ -71,8 +71,8 @@ async def video(s: Session) -> str:
             answer = await s.ask(_still(a, codec), WATCH)
             _expect_length(first, answer, cost)
             # Codecs lose different details, so the answer need only be nearer its own clip's than another's.
-            far = _distance(first, answer) > _distance(first, second) and s.differ(first, answer)
-            if not answer.names(a.word) and (far or first.names(a.word)):
+            far = _distance(first, answer) > _distance(first, second)
+            if s.differ(first, answer) and not answer.names(a.word) and (far or first.names(a.word)):
                 raise Failure("the answer is not that for the same clip in H.264", first, answer)
     return f"{', '.join(s.tally.checked)}; 2 s cost {cost:,} tokens"
 
