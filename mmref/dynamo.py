@@ -14,7 +14,7 @@ from mmref.cli.serve import serve
 from mmref.errors import UserError
 
 DYNAMO = "Dynamo"
-FRONT_ONLY = ("model", "pattern", "host", "port", "api_key", "enable_mm_embeds")
+SERVE_ONLY = ("model", "pattern", "host", "port", "api_key", "enable_mm_embeds")
 
 Mode = Literal["agg", "pd", "prefill", "decode", "encode"]
 Discovery = Literal["etcd", "file", "kubernetes"]
@@ -75,7 +75,7 @@ def worker(
 
 # typer reads a command's options from its signature, so `mmref serve` stays the one place that describes its own.
 *_own, _ = inspect.signature(worker).parameters.values()
-_shared = [each for each in inspect.signature(serve).parameters.values() if each.name not in FRONT_ONLY]
+_shared = [each for each in inspect.signature(serve).parameters.values() if each.name not in SERVE_ONLY]
 worker.__signature__ = inspect.Signature([*_own, *_shared])  # type: ignore[attr-defined]
 worker.__annotations__ = {each.name: each.annotation for each in (*_own, *_shared)}
 

@@ -1,6 +1,7 @@
 """What mmref has to know about each model family beyond what transformers can tell it."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeAlias
 
 from mmref.errors import RequestError, UserError
@@ -14,18 +15,52 @@ VIDEO_TOKENS = 12_288  # what Qwen3-VL allows a video, and what Qwen's own loade
 NO_TILING = {"do_image_splitting": False, "do_pan_and_scan": False, "max_patches": 1}
 
 
+def _patches(config: Any, pooled: int = 1) -> int:
+    """How many patches a tile has, after each square of `pooled` by `pooled` has become one."""
+    return int(config.vision_config.image_size // config.vision_config.patch_size // pooled) ** 2
+
+
+def _pan_and_scan_crops(image_processor: Any, image: Any, arguments: dict[str, Any]) -> int:
+    limits = {name: value for name, value in arguments.items() if name.startswith("pan_and_scan_")}
+    return len(image_processor.pan_and_scan_batched(image, **limits)) if arguments.get("do_pan_and_scan") else 0
+
+
 @dataclass(frozen=True)
 class Family:
     name: str
     modalities: tuple[Modality, ...]
+
+    # What the checkpoint calls things
+    language_model: str = "language_model"  # the module that holds the decoder
+    encoder_weights: str = "vision|projector"  # a regex for the encoder's weights, as the files name them
+    tower_width: str = "hidden_size"  # the setting of the tower's config that gives its width
+    renamed: dict[str, str] = field(default_factory=dict)  # settings of the text config that have unusual names
+
+    # Preprocessing
     options: tuple[str, ...] = ()  # the mm_processor_kwargs that its image processor takes
+    shortcuts: dict[str, Any] = field(default_factory=dict)  # processor options that save work and change no pixel
+    bounds_whole_video: bool = False  # its video processor's `size` is for all frames together, not for each
+    # The rows of embeddings that one tile or frame gives, from the processor and the config. Unused with `grids`.
+    tile_rows: Callable[[Any, Any, Modality], int] = lambda processor, config, modality: _patches(config)
+    # How many crops are added to an image, if transformers leaves them out when it counts the image's tokens.
+    uncounted_crops: Callable[[Any, Any, dict[str, Any]], int] | None = None
+
+    # The encoder
+    adapter: str | None = None  # an entry of `ADAPTERS` in tower.py, if the model has no `get_*_features`
+    frames_as_images: bool = False  # a video's frames use the image's token and `get_image_features`
     # The axis of the pixel tensor along which tiles or frames are independent, and can be encoded a few at a time.
     tile_axes: dict[Modality, int] = field(default_factory=dict)
-    # What the processor would report for an image of one tile, if the expansion is more than a run of pads.
+    windowed_tower: bool = False  # most of the tower's layers attend within windows
+    deepstack: bool = False  # the tower gives further levels of features, for the decoder's first layers
+
+    # The prompt
+    # What the processor reports for an image of one tile, if its expansion is more than a run of feature tokens.
     one_tile: dict[str, Any] | None = None
-    shortcuts: dict[str, Any] = field(default_factory=dict)  # processor options that save work and change no pixel
+    timestamps: bool = False  # a video's expansion gives the times of its frames as text
     grids: bool = False  # positions depend on each item's grid of patches (M-RoPE)
-    bounds_whole_video: bool = False  # its video processor's `size` is for all frames together, not for each
+    timed_grids: bool = False  # a video's positions also depend on `second_per_grid_ts`
+
+    # The language model
     bidirectional: bool = False  # an image's tokens also attend to its later tokens
     paged: bool = True  # false if some layers keep recurrent state, or need a stock cache to know their position
 
@@ -33,31 +68,79 @@ class Family:
     def all_options(self) -> list[str]:
         return [*self.options, *(VIDEO_OPTIONS if "video" in self.modalities else ())]
 
+    def feature_width(self, config: Any) -> int:
+        """The length of a row of embeddings, which holds every level of features side by side."""
+        levels = 1 + (len(config.vision_config.deepstack_visual_indexes) if self.deepstack else 0)
+        return int(config.get_text_config().hidden_size) * levels
 
-def _smolvlm(name: str, *modalities: Modality) -> Family:
-    axes, one_tile = dict.fromkeys(modalities, 1), {"rows": [[0]], "cols": [[0]]}
-    return Family(name, modalities, ("do_image_splitting", "size"), axes, one_tile, {"do_pad": False})
+    def position_inputs(self, modality: Modality) -> list[str]:
+        """The processor's outputs that travel with an item's embeddings, because its positions depend on them."""
+        timing = ["second_per_grid_ts"] if self.timed_grids and modality == "video" else []
+        return [f"{modality}_grid_thw", *timing] if self.grids else []
 
 
-def _qwen(name: str, paged: bool = True, whole: bool = True) -> Family:
-    return Family(name, ("image", "video"), PIXEL_BOUNDS, grids=True, bounds_whole_video=whole, paged=paged)
+SMOLVLM = Family(
+    "SmolVLM",
+    ("image",),
+    language_model="text_model",
+    encoder_weights="vision|connector",
+    options=("do_image_splitting", "size"),
+    shortcuts={"do_pad": False},
+    tile_rows=lambda processor, config, modality: processor.image_seq_len,
+    tile_axes={"image": 1, "video": 1},
+    one_tile={"rows": [[0]], "cols": [[0]]},
+)
+QWEN2 = Family("Qwen2-VL", ("image", "video"), encoder_weights="visual", options=PIXEL_BOUNDS, grids=True)
+QWEN3 = replace(QWEN2, name="Qwen3-VL", bounds_whole_video=True, timestamps=True)
 
-
-# Keyed by `model_type`. A family that is not listed may have a quirk that gives wrong answers with no error.
+# Keyed by `model_type`. Any other type is refused, because a quirk that is not listed gives wrong answers silently.
 FAMILIES = {
-    "idefics3": _smolvlm("SmolVLM", "image"),
-    "smolvlm": _smolvlm("SmolVLM2", "image", "video"),
+    "idefics3": SMOLVLM,
+    "smolvlm": replace(SMOLVLM, name="SmolVLM2", modalities=("image", "video"), frames_as_images=True, timestamps=True),
     "llava": Family("LLaVA 1.5", ("image",)),
-    "llava_next_video": Family("LLaVA-NeXT-Video", ("image", "video"), tile_axes={"video": 1}),
-    "qwen2_vl": _qwen("Qwen2-VL", whole=False),
-    "qwen2_5_vl": _qwen("Qwen2.5-VL", whole=False),
-    "qwen3_vl": _qwen("Qwen3-VL"),
-    "qwen3_vl_moe": _qwen("Qwen3-VL MoE"),
-    "qwen3_5": _qwen("Qwen3.5", paged=False),
-    "qwen3_5_moe": _qwen("Qwen3.5 MoE", paged=False),
-    "gemma3": Family("Gemma 3", ("image",), ("do_pan_and_scan",), {"image": 0}, {"num_crops": [0]}, bidirectional=True),
-    "llama4": Family("Llama 4", ("image",), ("max_patches",), {"image": 0}, {"aspect_ratios": [(1, 1)]}, paged=False),
-    "qwen2_audio": Family("Qwen2-Audio", ("audio",)),
+    "llava_next_video": Family(
+        "LLaVA-NeXT-Video",
+        ("image", "video"),
+        encoder_weights="vision|projector|image_newline",
+        tile_rows=lambda _, config, modality: _patches(
+            config, config.spatial_pool_stride if modality == "video" else 1
+        ),
+        tile_axes={"video": 1},
+    ),
+    "qwen2_vl": replace(QWEN2, tower_width="embed_dim"),
+    "qwen2_5_vl": replace(QWEN2, name="Qwen2.5-VL", windowed_tower=True, timed_grids=True),
+    "qwen3_vl": replace(QWEN3, deepstack=True),
+    "qwen3_vl_moe": replace(QWEN3, name="Qwen3-VL MoE", deepstack=True),
+    "qwen3_5": replace(QWEN3, name="Qwen3.5", paged=False),
+    "qwen3_5_moe": replace(QWEN3, name="Qwen3.5 MoE", paged=False),
+    "gemma3": Family(
+        "Gemma 3",
+        ("image",),
+        options=("do_pan_and_scan",),
+        tile_rows=lambda processor, config, modality: processor.image_seq_length,
+        uncounted_crops=_pan_and_scan_crops,
+        tile_axes={"image": 0},
+        one_tile={"num_crops": [0]},
+        bidirectional=True,
+    ),
+    "llama4": Family(
+        "Llama 4",
+        ("image",),
+        renamed={
+            "num_experts": "num_local_experts",
+            "moe_intermediate_size": "intermediate_size",
+            "shared_expert_intermediate_size": "intermediate_size_mlp",
+            "sliding_window": "attention_chunk_size",
+        },
+        options=("max_patches",),
+        tile_rows=lambda _, config, modality: _patches(config, round(1 / config.vision_config.pixel_shuffle_ratio)),
+        tile_axes={"image": 0},
+        one_tile={"aspect_ratios": [(1, 1)]},
+        paged=False,
+    ),
+    "qwen2_audio": Family(
+        "Qwen2-Audio", ("audio",), encoder_weights="audio|projector", tower_width="d_model", adapter="padded_audio"
+    ),
 }
 
 
@@ -75,7 +158,7 @@ def check_options(options: dict[str, Any], known: list[str]) -> None:
 
 
 def options_for(modality: Modality, options: dict[str, Any]) -> dict[str, Any]:
-    """Those that bear on an item. The others must not be part of its cache key."""
+    """The options that affect an item of this modality. The others must stay out of its `mm_hash`."""
     if modality == "video":
         return {name: value for name, value in options.items() if name in VIDEO_OPTIONS + PIXEL_BOUNDS}
     return {name: value for name, value in options.items() if name not in VIDEO_OPTIONS}
@@ -87,7 +170,7 @@ def video_tokens(context: int) -> int:
 
 
 def pixel_bounds(options: dict[str, Any], least: int, most: int) -> tuple[int, int]:
-    """The bounds on an area. A default gives way to an option that contradicts it."""
+    """The least and most pixels. `least` and `most` are defaults, and give way to an option that contradicts them."""
     most = options.get("max_pixels", max(most, options.get("min_pixels", 0)))
     return min(options.get("min_pixels", least), most), most
 
@@ -95,9 +178,10 @@ def pixel_bounds(options: dict[str, Any], least: int, most: int) -> tuple[int, i
 def video_bounds(
     options: dict[str, Any], default: tuple[int, int], whole: bool, frames: int, budget: int
 ) -> tuple[int, int]:
-    """The bounds for Qwen's video processor, which like its `default` are on the `whole` video or on each frame.
+    """The least and most pixels to ask of Qwen's video processor.
 
-    `frames` includes padding, and `budget` is the pixels of all frames together unless an option asks for more.
+    The result and `default` count the whole video if `whole` is true, and otherwise each frame. `frames` includes
+    padding. All frames together get `budget` pixels, unless an option asks for more.
     """
     spanned = frames if whole else 1
     asked = {name: options[name] * spanned for name in PIXEL_BOUNDS if name in options}

@@ -1,4 +1,4 @@
-"""A shape and a token count from a checkpoint's config and processor. The model is built without memory behind it."""
+"""What the planner needs of a checkpoint: its shape, and its token counts. No weight is read or allocated."""
 
 import json
 import math
@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from transformers import AutoModelForMultimodalLM
 
 from mmref.errors import RequestError, UserError
+from mmref.families import Family, family_of
 from mmref.server.models.checkpoint import Checkpoint
 from mmref.server.models.download import FILES, find_checkpoint
 from mmref.server.models.loading import part_of
@@ -36,7 +37,7 @@ def read_model(name: str, options: dict[str, Any]) -> Model:
     shape = replace(shape_of(checkpoint.config), fp8_block=_fp8_block(quantisation))
     if checkpoint.family.grids:
         return Model(name, shape, partial(_grid(checkpoint).count, options, shape.context))
-    count = _sound if "audio" in checkpoint.family.modalities else partial(_tiles, options=options)
+    count = _audio if "audio" in checkpoint.family.modalities else partial(_tiles, options=options)
     return Model(name, shape, cache(partial(count, checkpoint)))
 
 
@@ -57,46 +58,42 @@ def _fp8_block(quantisation: dict[str, Any] | None) -> int:
 
 
 def shape_of(config: Any) -> Shape:
+    family = family_of(config.model_type)
     with torch.device("meta"):
         model = AutoModelForMultimodalLM.from_config(config)
     sizes = {name: weight.numel() for name, weight in model.named_parameters()}
-    language = sum(size for name, size in sizes.items() if part_of(name) == "language")
+    language = sum(size for name, size in sizes.items() if part_of(name, family) == "language")
     table, head = model.get_input_embeddings().weight, model.get_output_embeddings().weight
     text = config.get_text_config()
 
-    def setting(*names: str) -> int:
-        return next((int(value) for name in names if (value := getattr(text, name, None))), 0)
+    def setting(name: str) -> int:
+        return int(getattr(text, family.renamed.get(name, name), None) or 0)
 
     experts, mlp_width = Experts(), setting("intermediate_size")
     if routed := sum(size for name, size in sizes.items() if ".experts." in name):
-        count, width = (
-            setting("num_experts", "num_local_experts"),
-            setting("moe_intermediate_size", "intermediate_size"),
-        )
-        experts = Experts(routed, count, text.num_experts_per_tok, width)
-        mlp_width = setting("shared_expert_intermediate_size", "intermediate_size_mlp")
+        experts = Experts(routed, setting("num_experts"), text.num_experts_per_tok, setting("moe_intermediate_size"))
+        mlp_width = setting("shared_expert_intermediate_size")
     kinds = getattr(text, "layer_types", None) or []
     windowed = kinds.count("sliding_attention") + kinds.count("chunked_attention")
     keys = setting("linear_num_key_heads") * setting("linear_key_head_dim")
     values = setting("linear_num_value_heads") * setting("linear_value_head_dim")
-    deepstack = getattr(getattr(config, "vision_config", None), "deepstack_visual_indexes", None) or ()
     return Shape(
         model_type=config.model_type,
-        tower=_tower(model, sum(sizes.values()) - language),
+        tower=_tower(model, family, sum(sizes.values()) - language),
         parameters=language,
         table_parameters=table.numel() + (head is not table) * head.numel(),
         head_parameters=head.numel(),
         experts=experts,
         mlp_width=mlp_width,
         width=text.hidden_size,
-        feature_width=text.hidden_size * (1 + len(deepstack)),
+        feature_width=family.feature_width(config),
         layers=text.num_hidden_layers,
         heads=text.num_attention_heads,
         kv_heads=text.num_key_value_heads,
         head_size=setting("head_dim") or text.hidden_size // text.num_attention_heads,
         context=text.max_position_embeddings,
         windowed_layers=windowed,
-        window=setting("attention_chunk_size", "sliding_window") if windowed else 0,
+        window=setting("sliding_window") if windowed else 0,
         recurrent_layers=kinds.count("linear_attention"),
         state_numbers=(
             (2 * keys + values) * setting("linear_conv_kernel_dim"),
@@ -105,17 +102,16 @@ def shape_of(config: Any) -> Shape:
     )
 
 
-def _tower(model: Any, parameters: int) -> TowerShape:
-    tower = model.get_encoder("audio" if hasattr(model.config, "audio_config") else "image")
+def _tower(model: Any, family: Family, parameters: int) -> TowerShape:
+    tower = model.get_encoder(family.modalities[0])
     layers = max((module for module in tower.modules() if isinstance(module, torch.nn.ModuleList)), key=len)
     config = tower.config
-    width = getattr(config, "embed_dim", None) or getattr(config, "d_model", None) or config.hidden_size
+    width = getattr(config, family.tower_width)
     plain = TowerShape(parameters, sum(weight.numel() for weight in layers.parameters()), len(layers), width)
-    if (full := getattr(config, "fullatt_block_indexes", None)) is None:
+    if not family.windowed_tower:
         return plain
-    return replace(
-        plain, windowed_layers=len(layers) - len(full), window=(config.window_size // config.patch_size) ** 2
-    )
+    windowed = len(layers) - len(config.fullatt_block_indexes)
+    return replace(plain, windowed_layers=windowed, window=(config.window_size // config.patch_size) ** 2)
 
 
 def _sampling(checkpoint: Checkpoint) -> FrameSampling:
@@ -141,11 +137,10 @@ def _tiles(checkpoint: Checkpoint, item: Item, backend: str, options: dict[str, 
     assert item.size
     vision, processor = checkpoint.config.vision_config, checkpoint.processor
     patches, frames = (vision.image_size // vision.patch_size) ** 2, 1
-    fixed = getattr(processor, "image_seq_len", None) or getattr(processor, "image_seq_length", None)
-    per_tile = fixed or round(patches * getattr(vision, "pixel_shuffle_ratio", 1) ** 2)
+    per_tile = checkpoint.family.tile_rows(processor, checkpoint.config, item.kind)
     if item.kind == "video":
         tiles = frames = _sampling(checkpoint).with_options(options).frames(item.seconds, backend)
-        tokens = frames * (fixed or patches // checkpoint.config.spatial_pool_stride**2)
+        tokens = frames * per_tile
     else:
         try:
             tokens = Preprocessor(checkpoint, torch.bfloat16).count_rows(*item.size, options)
@@ -155,10 +150,10 @@ def _tiles(checkpoint: Checkpoint, item: Item, backend: str, options: dict[str, 
     return Patches(tokens, tiles, patches, frames * math.prod(item.size) + tiles * vision.image_size**2)
 
 
-def _sound(checkpoint: Checkpoint, item: Item, _backend: str) -> Patches:
+def _audio(checkpoint: Checkpoint, item: Item, _backend: str) -> Patches:
     """The tower always runs on a whole padded clip. Its convolution and its pooling each halve the time axis."""
     extractor = checkpoint.processor.feature_extractor
     if item.seconds > extractor.chunk_length:
-        raise UserError(f"this model takes at most {extractor.chunk_length} s of sound an item")
+        raise UserError(f"this model takes at most {extractor.chunk_length} s of audio an item")
     frames = math.ceil(round(max(item.seconds, MIN_AUDIO_SECONDS) * extractor.sampling_rate) / extractor.hop_length)
     return Patches((frames + 1) // 2 // 2, 1, checkpoint.config.audio_config.max_source_positions, extractor.n_samples)

@@ -32,7 +32,7 @@ ProcessorOption = Annotated[
 
 
 def require_server(what: str) -> None:
-    """A plain install has only the tools."""
+    """A plain install has only the tools, so end with the command that installs the server."""
     if all(map(find_spec, ("torch", "transformers", "fastapi", "uvloop"))):
         return
     import json
@@ -41,12 +41,16 @@ def require_server(what: str) -> None:
 
     # mmref is on no index, so the command names the place that this copy was installed from.
     origin = json.loads(distribution("mmref").read_text("direct_url.json") or "{}")
-    vcs = f"{origin['vcs_info']['vcs']}+" if "vcs_info" in origin else ""
-    target = f"mmref[serve] @ {vcs}{origin['url']}" if origin else ".[serve]"
+    url = origin.get("url")
+    if vcs := origin.get("vcs_info"):  # at the same commit, since the default branch may be another release
+        url = f"{vcs['vcs']}+{url}@{vcs['commit_id']}"
+    target = f"mmref[serve] @ {url}" if url else ".[serve]"
     raise UserError(f"{what} needs the serve extra: pip install {shlex.quote(target)}")
 
 
 def processor_options(text: str) -> dict[str, Any]:
+    if text == "{}":  # the default, which need not wait for the request schema to be built
+        return {}
     from mmref.server.frontend.schema import ProcessorOptions
 
     try:

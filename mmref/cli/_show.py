@@ -35,19 +35,20 @@ def _note(span: dict[str, Any], usage: dict[str, Any]) -> str:
 
 def timeline(pattern: str, answer: dict[str, Any]) -> Table:
     timings = answer["timings"]
-    title = f"{pattern}: first token after {timings['first_token_ms']:,.0f} ms, all after {timings['total_ms']:,.0f} ms"
+    title = f"{pattern}: TTFT {timings['first_token_ms']:,.0f} ms, total {timings['total_ms']:,.0f} ms"
     table = Table("stage", "worker", Column("ms", justify="right"), "", "", title=title, title_justify="left", box=None)
     scale = BAR_WIDTH / timings["total_ms"]
     for span in timings["timeline"]:
         if span["stage"] != "queue" or span["ms"] * scale >= 0.5:
             start = min(round(span["start_ms"] * scale), BAR_WIDTH - 1)
             bar = Text(" " * start + ("█" * round(span["ms"] * scale) or "▏"), style=COLOURS.get(span["stage"], "dim"))
-            table.add_row(span["stage"], span["worker"], f"{span['ms']:,.1f}", bar, _note(span, answer["usage"]))
+            worker = "frontend" if span["worker"] == "front" else span["worker"]
+            table.add_row(span["stage"], worker, f"{span['ms']:,.1f}", bar, _note(span, answer["usage"]))
     return table
 
 
 def comparison(answers: dict[str, Any]) -> Table:
-    figures = (Column(name, justify="right") for name in ("first token ms", "total ms", "moved MB", "moving ms"))
+    figures = (Column(name, justify="right") for name in ("TTFT ms", "total ms", "moved MB", "moving ms"))
     table = Table("pattern", *figures, "answer", box=None)
     first = next(iter(answers.values()))["choices"]
     for pattern, answer in answers.items():

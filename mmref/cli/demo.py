@@ -55,7 +55,7 @@ def demo(
         answer = answers[str(each)] = uvloop.run(ask(LocalServer(settings, "127.0.0.1", 0)))
         if "error" in answer:
             raise UserError(answer["error"]["message"])
-        console.print(f"\nImage:  {image or 'a red circle and a blue square above the word HELLO'}")
+        console.print(f"\nImage:    {image or 'a red circle and a blue square above the word HELLO'}")
         console.print(f"Question: {question}")
         console.print(f"Answer:   {answer['choices'][0]['message']['content'].strip()}\n", style="bold")
         console.print(timeline(str(each), answer), "")

@@ -29,7 +29,7 @@ class Kind(StrEnum):
 def embed(
     model: Model,
     file: Annotated[
-        Path, Argument(help="An image, video or sound; or embeddings of your own, as .pt or .safetensors.")
+        Path, Argument(help="An image, video or audio file; or embeddings of your own, as .pt or .safetensors.")
     ],
     output: Annotated[Path, Option("--output", "-o", help="The safetensors file to write.")],
     modality: Annotated[Kind | None, Option(help="What FILE holds, if its name does not say.")] = None,

@@ -21,16 +21,16 @@ class Handle(Struct, frozen=True):
     address: str
     layout: Layout
     nbytes: int
-    offer_seconds: float = 0.0  # what it cost the owner
+    offer_seconds: float = 0.0  # the time that the owner spent on making the offer
 
 
 class Media(Struct, frozen=True):
-    """One image, video or sound, as the bytes of its file."""
+    """One image, video or audio clip, as the bytes of its file."""
 
     modality: Modality
     data: bytes
     options: dict[str, Any]
-    key: str  # names the bytes and the options, for the embedding cache and the prefix cache
+    mm_hash: str  # of the bytes and the options; the embedding cache and the prefix cache know the item by it
     label: str  # where it stood in the request, for error messages
     precomputed: bool = False
 
@@ -95,13 +95,13 @@ class Rendered(Message, frozen=True):
 
 class Encoded(Message, frozen=True):
     modality: Modality
-    key: str
-    expansion: str  # the text that takes the place of the item's pad
+    mm_hash: str
+    expansion: str  # the text that replaces the item's placeholder
     tensors: Handle
 
 
 class Fetched(Message, frozen=True):
-    """The worker has the tensors that it was pointed to, so their owner may let go of them."""
+    """The worker has the tensors that it was pointed to, so their owner may release them."""
 
 
 class Prompted(Message, frozen=True):
@@ -122,7 +122,7 @@ class Handoff(Message, frozen=True):
     tokens: list[int]
     prompt_length: int
     position_offsets: list[int]  # position minus index, for each RoPE axis
-    salts: dict[int, bytes]
+    mm_hashes: dict[int, bytes]  # by the page where their items start
     sampling: Sampling
     kv: Handle
 

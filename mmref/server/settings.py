@@ -12,8 +12,8 @@ WORKER_ENVIRONMENT = {
     "TOKENIZERS_PARALLELISM": "false",
     # OpenMP threads spin between operations. Keep that short, so that a worker sleeps when idle and others can run.
     "GOMP_SPINCOUNT": "20000",
-    # Loading and preprocessing leave idle teams of threads. GNU's OpenMP then takes the cores to be overbooked, and
-    # without this spins so briefly that a thread falls asleep at most barriers of a decode step.
+    # Loading and preprocessing leave idle threads behind, so GNU's OpenMP thinks that there are too few cores. Without
+    # this setting it then cuts the spinning short, and threads fall asleep many times in each decode step.
     "OMP_WAIT_POLICY": "active",
 }
 

@@ -1,4 +1,4 @@
-"""Runs preprocessing and the tower for each item, merging requests for one that is already under way."""
+"""Runs preprocessing and the tower for each item. Requests for an item that is already under way share that work."""
 
 import asyncio
 import time
@@ -41,26 +41,26 @@ class Encoder:
         self._threads = ThreadPoolExecutor(ITEMS_WITH_PIXELS, "preprocess")
 
     async def encode(self, media: Media, warmup: bool = False) -> Result:
-        """A cache hit has no times."""
+        """The list of times is empty if the item was found in the cache."""
         if warmup:
             return await self._encode(media)
-        if embedding := self.cache.get(key := media.key):
+        if embedding := self.cache.get(mm_hash := media.mm_hash):
             self.counters["encoder_cache_hits"] += 1
             return embedding, []
-        self.counters["encoder_merges" if key in self._under_way else "encodes"] += 1
-        work = self._under_way.get(key) or self._under_way.setdefault(
-            key, Work(asyncio.create_task(self._encode(media)))
-        )
+        self.counters["encoder_merges" if mm_hash in self._under_way else "encodes"] += 1
+        if mm_hash not in self._under_way:
+            self._under_way[mm_hash] = Work(asyncio.create_task(self._encode(media)))
+        work = self._under_way[mm_hash]
         work.waiters += 1
         try:
             embedding, times = await asyncio.shield(work.task)
-            self.cache.put(key, embedding)
+            self.cache.put(mm_hash, embedding)
             return embedding, times
         finally:
             work.waiters -= 1
             if not work.waiters:
                 work.task.cancel()
-                del self._under_way[key]
+                del self._under_way[mm_hash]
 
     async def _encode(self, media: Media) -> Result:
         checkpoint = self.preprocessor.checkpoint

@@ -23,7 +23,7 @@ class GraphedRunner(PagedRunner):
         self.padding = Segment(0, 1, [pages])
         self.group = config.num_attention_heads // config.num_key_value_heads
         self.replays: dict[int, Callable[[], Tensor]] = {}
-        if getattr(config, "num_experts", 0):  # routing to experts reads results back, which a graph cannot hold
+        if getattr(config, "num_experts", 0):  # routing to experts copies to the CPU, which a graph cannot record
             return
         sizes = [1 << power for power in range((max_batch - 1).bit_length() + 1)]
         self.tokens = torch.zeros(sizes[-1], dtype=torch.long, device=self.device)

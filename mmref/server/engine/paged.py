@@ -48,7 +48,7 @@ def segments_of(chunks: list[Chunk[Request]]) -> list[Segment]:
 
 class PagedRunner(Runner):
     reuses_prefixes = True
-    layout = "kv"  # of a page
+    layout = "kv"  # how a page is laid out; `read` names its tensor so
 
     def __init__(self, model: Any, pages: int) -> None:
         super().__init__(model)
@@ -57,7 +57,7 @@ class PagedRunner(Runner):
         self.pool = self.head.weight.new_empty(layers, 2, heads, pages, PAGE_SIZE, size)  # 2: keys and values
 
     def drop_stock_weights(self) -> None:
-        """For a subclass that has made its own copy of them."""
+        """A subclass that has packed its own copy of the weights frees the originals here."""
 
     def batch(self, segments: list[Segment]) -> PagedBatch:
         return PagedBatch(self.pool, segments)
@@ -79,5 +79,6 @@ class PagedRunner(Runner):
         tensor = tensor[:, :, :, missing]
         if (layout, tensor.dtype) != (self.layout, self.pool.dtype):  # prefill ran on another kind of device
             tensor = (tensor if layout == "kv" else to_plain(tensor)).to(self.pool.dtype)
-            tensor = tensor if self.layout == "kv" else to_packed(tensor.nan_to_num())  # empty slots hold anything
+            # Unused slots may hold NaN, which the CPU kernels must not read.
+            tensor = tensor if self.layout == "kv" else to_packed(tensor.nan_to_num())
         self.pool.index_copy_(3, pages, tensor.to(self.device))

@@ -12,24 +12,24 @@ from mmref.limits import PAGE_SIZE, pages_for
 class Sequence:
     tokens: list[int]
     prompt_length: int
-    # Every image is the same placeholder ids, so its content hash is mixed into the key of the page where it
-    # starts. Keys are chained, which carries it to all later pages.
-    salts: dict[int, bytes] = field(default_factory=dict)
+    # All images have the same token ids, so an item's `mm_hash` goes into the key of the page where the item starts.
+    # Each key includes the one before it, so the later pages differ too.
+    mm_hashes: dict[int, bytes] = field(default_factory=dict)
     blocks: list[range] = field(default_factory=list)  # runs of tokens that attend to each other in both directions
     cacheable: bool = True
 
-    computed: int = 0  # how many tokens have KV: in pages, or swapped out while there are none
+    computed: int = 0  # how many tokens have KV, in pages or swapped out
     cached: int = 0  # how many of those were found in the prefix cache
     pages: list[int] = field(default_factory=list)
-    published: int = 0  # how many pages have been shown to the prefix cache
+    published: int = 0  # how many of its pages have been offered to the prefix cache
     _keys: list[bytes] = field(default_factory=list)
 
     def key(self, page: int) -> bytes:
-        """Names a full page by everything that its KV depends on."""
+        """A hash of everything that a full page's KV depends on."""
         for index in range(len(self._keys), page + 1):
             tokens = array("q", self.tokens[index * PAGE_SIZE : (index + 1) * PAGE_SIZE]).tobytes()
             previous = self._keys[-1] if self._keys else bytes(32)
-            self._keys.append(hashlib.sha256(previous + tokens + self.salts.get(index, b"")).digest())
+            self._keys.append(hashlib.sha256(previous + tokens + self.mm_hashes.get(index, b"")).digest())
         return self._keys[page]
 
 

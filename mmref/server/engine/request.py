@@ -17,7 +17,7 @@ from mmref.server.models.prompt import Prompt
 @dataclass(eq=False, kw_only=True)
 class Request(Sequence):
     sampling: Sampling
-    position_offsets: list[int]  # past the prompt, position minus index for each RoPE axis
+    position_offsets: list[int]  # for each RoPE axis, a generated token's position minus its index
     prompt: Prompt | None = None  # dropped, with its embeddings, once prefill is over
     swapped: dict[str, Tensor] | None = None
     stock_cache: Any = None  # holds the KV of models that pages do not suit
@@ -28,14 +28,14 @@ class Request(Sequence):
 
     @classmethod
     def from_prompt(cls, prompt: Prompt, generated: list[int], sampling: Sampling, warmup: bool) -> "Request":
-        salts: dict[int, bytes] = {}
+        mm_hashes: dict[int, bytes] = {}
         for item in prompt.items:
             page, offset = divmod(int(item.indices[0]), PAGE_SIZE)
-            salts[page] = salts.get(page, b"") + bytes([offset]) + bytes.fromhex(item.key)
+            mm_hashes[page] = mm_hashes.get(page, b"") + bytes([offset]) + bytes.fromhex(item.mm_hash)
         return cls(
             prompt.tokens + generated,
             len(prompt.tokens),
-            salts,
+            mm_hashes,
             prompt.blocks,
             sampling=sampling,
             position_offsets=(prompt.positions[:, -1] - (len(prompt.tokens) - 1)).tolist(),

@@ -15,7 +15,7 @@ class Runner(ABC):
 
     def __init__(self, model: Any) -> None:
         decoder = model.get_decoder()
-        self.decoder = getattr(decoder, "model", decoder)  # Llama 4's includes the head
+        self.decoder = getattr(decoder, "model", decoder)  # some models give the decoder wrapped with its head
         self.head = model.get_output_embeddings()
         self.device: torch.device = self.head.weight.device
 
@@ -29,17 +29,17 @@ class Runner(ABC):
 
     @abstractmethod
     def write(self, chunk: Chunk[Request], kv: dict[str, Tensor]) -> None:
-        """Put back the chunk's part of what `read` gave."""
+        """Store KV that `read` gave, for the chunk's tokens."""
 
     def text_inputs(self, tokens: Tensor, positions: Tensor) -> dict[str, Any]:
         """The decoder's arguments for one row of T tokens, whose positions are [axes, T]."""
         table = self.decoder.get_input_embeddings()
-        # A placeholder's id may lie beyond the table. Features take its place anyway.
+        # A feature token's id may lie beyond the table. Any row will do for it, since features replace that row.
         embeds = table(tokens.clamp(max=table.num_embeddings - 1))  # [T, hidden]
         return {"inputs_embeds": embeds[None], "position_ids": positions if len(positions) == 1 else positions[:, None]}
 
     def inputs(self, chunks: list[Chunk[Request]]) -> dict[str, Any]:
-        """The same for all chunks packed in one row, with features in place of their placeholders."""
+        """The decoder's arguments for all chunks packed in one row, with the items' embeddings put in."""
         tokens = [token for chunk in chunks for token in chunk.sequence.tokens[chunk.start : chunk.end]]
         positions = torch.cat([chunk.sequence.positions(chunk.start, chunk.end) for chunk in chunks], 1)
         inputs = self.text_inputs(torch.tensor(tokens, device=self.device), positions.to(self.device))

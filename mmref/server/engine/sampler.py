@@ -17,7 +17,7 @@ Sampled = tuple[int, float | None, list[tuple[int, float]]]  # the token, its lo
 
 
 def sample(logits: Tensor, requests: list[Request]) -> list[Sampled]:
-    """`logits` is [requests, vocabulary], in float32. Plain greedy requests need no work of their own."""
+    """`logits` is [requests, vocabulary], in float32. One argmax serves all plain greedy requests."""
     if not all(map(math.isfinite, logits.amax(-1).tolist())):
         raise FloatingPointError("the model's logits are not finite")
     return [_sample_one(*each) for each in zip(logits, requests, _argmax(logits).tolist(), strict=True)]
@@ -37,7 +37,8 @@ def _sample_one(logits: Tensor, request: Request, token: int) -> Sampled:
         uniform = torch.rand(
             weights.shape, generator=torch.Generator(logits.device).manual_seed(seed), device=logits.device
         )
-        # A race of exponential clocks. Unlike a walk along the cumulative sum, rounding rarely changes its winner.
+        # Dividing each weight by exponential noise and taking the largest draws a token by its weight. Rounding changes
+        # this choice less often than it would change a search of the cumulative sum.
         scores = weights / -uniform.clamp_(min=1e-30).log_()
     if scores is not logits:
         token = int(_argmax(scores))

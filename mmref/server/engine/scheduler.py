@@ -22,7 +22,7 @@ class Chunk(Generic[S]):
 
 @dataclass(frozen=True)
 class Step(Generic[S]):
-    """Carried out in this order."""
+    """One step's work. The engine carries out the three lists in this order."""
 
     swap_out: list[Chunk[S]] = field(default_factory=list)
     swap_in: list[Chunk[S]] = field(default_factory=list)

@@ -1,4 +1,4 @@
-"""The start-up check of a fast runner: every layer's KV and the logits, beside the stock forward's."""
+"""The start-up check of a fast runner: its KV in every layer and its logits must match the stock forward's."""
 
 from itertools import pairwise
 
@@ -14,14 +14,7 @@ from mmref.server.messages import Sampling
 
 PAGES = [2, 0, 1]  # out of order, as a busy pool hands them out
 PROMPT_LENGTH = 38
-CUTS = [
-    0,
-    21,
-    PROMPT_LENGTH,
-    39,
-    40,
-    41,
-]  # two chunks of prefill that each cross a page's edge, then three decode steps
+CUTS = [0, 21, PROMPT_LENGTH, 39, 40, 41]  # two prefill chunks that each cross a page's edge, then three decode steps
 TOKENS = list(range(100, 100 + 3 * CUTS[-1], 3))
 AXIS_OFFSET = 200  # positions start far from 0, where a wrong RoPE frequency shows, and differ from axis to axis
 

@@ -26,7 +26,7 @@ class UnpagedRunner(Runner):
         return logits
 
     def read(self, chunk: Chunk[Request]) -> dict[str, Tensor]:
-        """A cache layer's state is tensors, counts and flags, some of them in dicts keyed by a number."""
+        """Flatten the cache into named tensors. A layer holds tensors, counts and flags, some of them in dicts."""
         cache, chunk.sequence.stock_cache = chunk.sequence.stock_cache, None
         state = {}
         for number, layer in enumerate(cache.layers):

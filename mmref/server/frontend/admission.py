@@ -31,7 +31,7 @@ class Admission:
 
 @dataclass
 class Ticket:
-    """One request's share."""
+    """What one request holds of the server's bounds."""
 
     admission: Admission
     sequences: int = 0

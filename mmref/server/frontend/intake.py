@@ -49,7 +49,7 @@ class Intake:
             request.mm_processor_kwargs.model_dump(exclude_none=True),
             dict(self.settings.mm_processor_kwargs),
         )
-        if "fps" in asked:  # the server's `num_frames` would otherwise outrank it
+        if "fps" in asked:  # otherwise the server's default `num_frames` would override the request's `fps`
             options.pop("num_frames", None)
         options |= asked
         check_options(options, info.options)
@@ -122,7 +122,7 @@ def _take_out_media(messages: list[schema.ChatMessage]) -> tuple[list[dict[str, 
                 characters += len(part.text)
             else:
                 sources.append(source := _source(part, f"messages[{number}].content[{index}]"))
-                content.append({"type": source.modality, source.modality: ""})  # templates look for one or the other
+                content.append({"type": source.modality, source.modality: ""})  # templates test the type or the key
         role = "system" if message.role == "developer" else message.role
         others = {name: value for name in TEMPLATE_FIELDS if (value := getattr(message, name)) is not None}
         plain.append({"role": role, "content": content or [{"type": "text", "text": ""}], **others})

@@ -107,7 +107,7 @@ class Chat:
             self.pipeline.metrics.observe(self.completion)
             status = 200
         except RequestError as error:
-            self.error = RequestError(error.message, error.status, error.param)  # a copy holds no stack frames
+            self.error = RequestError(error.message, error.status, error.param)  # the copy frees the traceback
         except TimeoutError:
             self.error = RequestError(f"the request was not finished within --request-timeout, {timeout:g} s", 504)
         except Exception as error:

@@ -32,6 +32,7 @@ class Timings(TypedDict):
 
     total_ms: float
     first_token_ms: float
+    """The time to first token (TTFT)."""
     fetch_ms: float
     """Downloading or decoding base64, and hashing."""
     queue_ms: float

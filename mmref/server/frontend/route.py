@@ -1,4 +1,4 @@
-"""One request's way through the stages. It is the same for every pattern: a route may name one worker several times."""
+"""Taking one request through the stages. The code is the same for every pattern, since a route may repeat a worker."""
 
 from collections.abc import AsyncGenerator, Callable
 from contextlib import AsyncExitStack, aclosing
@@ -38,7 +38,7 @@ class Replica(Peer, Protocol):
 class Route:
     encode: Callable[[m.Media], Peer]
     prefill: Peer
-    decode: Callable[[], Peer]  # chosen late, and only if prefill hands over
+    decode: Callable[[], Peer]  # called only when prefill hands the request over
 
 
 async def ask(peer: Peer, call: m.Call, kind: type[R]) -> R:

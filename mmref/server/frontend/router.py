@@ -15,8 +15,8 @@ from mmref.server.frontend.route import Replica, Route, run_stages
 from mmref.topology import STAGES
 
 ATTEMPTS = 2  # no more, because a request that kills its worker would kill each one that it is given to
-AFFINITY_SLACK = 2  # how much busier than the idlest a worker may be, and still get what it has cached
-REMEMBERED_KEYS = 65536
+AFFINITY_SLACK = 2  # a worker keeps getting what it has cached until it has this many more calls than the idlest
+REMEMBERED_CHOICES = 65536
 
 W = TypeVar("W", bound=Replica)
 
@@ -34,23 +34,23 @@ class Router(Generic[W]):
     def candidates(self, stage: str) -> list[W]:
         return [worker for worker in self.workers if stage in worker.stages and self.usable(worker)]
 
-    def choose(self, stage: str, key: str | None = None) -> W:
-        """The worker that last saw `key`, unless it is much busier than the others."""
+    def choose(self, stage: str, content_hash: str | None = None) -> W:
+        """The worker that last got this item or prompt, unless it is much busier than the others."""
         if not (candidates := self.candidates(stage)):
             raise RequestError(f"no {STAGES[stage]} worker is ready", 503)
         idlest = min(candidates, key=lambda worker: worker.load)
-        if key is None or len(candidates) == 1:
+        if content_hash is None or len(candidates) == 1:
             return idlest
-        last = self._last_served.pop((stage, key), idlest)
-        # An encoder that has the item does no work for it, so it gets it however busy it is.
+        last = self._last_served.pop((stage, content_hash), idlest)
+        # A cached item costs its encoder no work, so that encoder is chosen however busy it is.
         keep = last in candidates and (stage == "E" or last.load <= idlest.load + AFFINITY_SLACK)
-        chosen = self._last_served[stage, key] = last if keep else idlest
-        if len(self._last_served) > REMEMBERED_KEYS:
+        chosen = self._last_served[stage, content_hash] = last if keep else idlest
+        if len(self._last_served) > REMEMBERED_CHOICES:
             self._last_served.popitem(last=False)
         return chosen
 
     def _encoder(self, prefill: W, item: m.Media) -> W:
-        return prefill if "E" in prefill.stages else self.choose("E", item.key)
+        return prefill if "E" in prefill.stages else self.choose("E", item.mm_hash)
 
     async def render(self, job: PreparedChat) -> str:
         call = m.Render(msgspec.json.encode(job.messages), job.images, self.context_length)
@@ -61,13 +61,13 @@ class Router(Generic[W]):
     def generate(
         self, prompt: str, media: list[m.Media], sampling: m.Sampling, warmup: bool
     ) -> AsyncGenerator[m.Reply]:
-        """Empties `media` once it is no longer needed. A retry prefills the tokens already sent, and so loses none."""
-        key = media[0].key if media else str(hash(prompt[:256]))
+        """Empties `media` once it is no longer needed. A retry goes on from the last token that was sent."""
+        content_hash = media[0].mm_hash if media else str(hash(prompt[:256]))
         generated: list[int] = []
 
         async def attempt(last: bool) -> AsyncGenerator[m.Reply]:
-            prefill = self.choose("P", key)
-            route = Route(partial(self._encoder, prefill), prefill, lambda: self.choose("D", key))
+            prefill = self.choose("P", content_hash)
+            route = Route(partial(self._encoder, prefill), prefill, lambda: self.choose("D", content_hash))
             request = m.Prefill(prompt, [], sampling, self.context_length, list(generated), warmup)
             # The prefill worker is called only after the media is encoded. Count this request in its load from now
             # until the first reply, or a burst of requests would all find it idle.

@@ -27,7 +27,7 @@ PLAIN_WORDS = {"extra_forbidden": "this option is not implemented", "model_type"
 class Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
 
-    # Fields of OpenAI's and vLLM's schemas that are not implemented, each with the values that ask for nothing.
+    # Fields of OpenAI's and vLLM's schemas that are not implemented, each with the values that mean "off".
     neutral: ClassVar[dict[str, tuple[Any, ...]]] = {}
 
     @model_validator(mode="before")
@@ -74,7 +74,7 @@ class Strict(BaseModel):
 
 
 def _check_size(data: Any) -> None:
-    """Each value costs microseconds of Python, here and in the chat template, however few bytes it takes."""
+    """Bound the number of values. Even a tiny one takes microseconds to validate and to pass through the template."""
     values = [data]
     for value in values:
         values.extend(value.values() if isinstance(value, dict) else value if isinstance(value, list) else ())

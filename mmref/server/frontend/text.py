@@ -20,7 +20,8 @@ class Vocabulary:
 
     def token_bytes(self, token: int, first: bool = False) -> bytes:
         """A token may hold part of a character, which only bytes can show."""
-        before = [] if first else self._anchor  # SentencePiece drops the space of a token that stands first
+        # SentencePiece drops the leading space of the first token that it decodes, so an "a" is decoded before it.
+        before = [] if first else self._anchor
         text: str = self.tokenizer.decode([*before, token], skip_special_tokens=False).removeprefix("a" * bool(before))
         if "\N{REPLACEMENT CHARACTER}" in text:
             piece = self.tokenizer.id_to_token(token) or ""
@@ -32,7 +33,7 @@ class Vocabulary:
 
 
 class TextStream:
-    """Gives out text as soon as it is whole, and cannot be the start of a stop string."""
+    """Holds text back only while it is part of a character, or could be the start of a stop string."""
 
     def __init__(self, vocabulary: Vocabulary, stops: list[str]) -> None:
         self.vocabulary = vocabulary
@@ -57,7 +58,7 @@ class TextStream:
         text = self._held + piece
         if found := [(index + len(stop), index) for stop in self.stops if (index := text.find(stop)) >= 0]:
             self.stopped = True
-            return text[: min(found)[1]]  # the one that was complete first, however the text was cut into tokens
+            return text[: min(found)[1]]  # cut at the stop string that ends first, whatever the token boundaries
         starts = (n for n in range(len(text)) if any(stop.startswith(text[n:]) for stop in self.stops))
         cut = next(starts, len(text))
         self._held = text[cut:]

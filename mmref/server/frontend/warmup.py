@@ -19,16 +19,16 @@ def warmup_media(info: m.ModelInfo) -> m.Media:
         # RGB and not tiny: some processors refuse an image smaller than a patch, or misread its axes.
         Image.linear_gradient("L").resize((64, 64)).convert("RGB").save(file, "PNG")
         return media_item("image", file.getvalue(), no_tiling(info.options), "the warmup image")
-    with wave.open(file, "wb") as sound:
-        sound.setparams((1, 2, 16000, 0, "NONE", ""))
-        sound.writeframes(bytes(2 * 4000))
-    return media_item("audio", file.getvalue(), {}, "the warmup sound")
+    with wave.open(file, "wb") as audio:
+        audio.setparams((1, 2, 16000, 0, "NONE", ""))
+        audio.writeframes(bytes(2 * 4000))
+    return media_item("audio", file.getvalue(), {}, "the warmup audio")
 
 
 async def warm_up(router: Router[W], info: m.ModelInfo, multimodal: bool) -> None:
     media = [warmup_media(info)] if multimodal else []
     content = [*({"type": item.modality, item.modality: ""} for item in media), {"type": "text", "text": "Describe."}]
-    # The first token comes from prefill, so it takes a second to reach decode.
+    # The first token comes from prefill, so more than one is needed to reach decode.
     job = PreparedChat(
         [{"role": "user", "content": content}], media, m.Sampling(max_tokens=3, temperature=0, ignore_eos=True)
     )

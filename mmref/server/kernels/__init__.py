@@ -1,1 +1,1 @@
-"""Attention and other hot spots. Each fast path stands beside a plain twin that it is tested against."""
+"""Attention and other hot spots. Each fast path is tested against a plain PyTorch version."""

@@ -11,7 +11,7 @@ from mmref.server.kernels.paged_attention import AttentionPlan, PagedBatch, Segm
 
 KEYS_AT_ONCE = 64
 PREFILL_ROWS, DECODE_ROWS = 64, 16
-DECODE_SPLITS = 8  # a few streams alone would leave most of a GPU idle, so their keys are shared out too
+DECODE_SPLITS = 8  # a small batch would leave most of a GPU idle, so this many programs share each sequence's keys
 
 
 @triton.jit  # type: ignore[untyped-decorator]

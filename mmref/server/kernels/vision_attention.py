@@ -33,7 +33,7 @@ def vision_backend(name: str | None, device: torch.device) -> Backend:
 
 @dataclass(frozen=True)
 class Packing:
-    """Where the images start and end. Made once a batch: reading it from a GPU in every layer would stall each."""
+    """Where the images start and end. It is made once a batch, because each read from a GPU makes the CPU wait."""
 
     cu_seqlens: Tensor  # [images + 1], running boundaries from 0
     lengths: list[int]

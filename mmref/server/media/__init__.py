@@ -1,1 +1,1 @@
-"""Getting the bytes of an image, video or sound, and decoding them. Nothing here knows about models."""
+"""Getting the bytes of an image, video or audio file, and decoding them. Nothing here knows about models."""

@@ -1,4 +1,4 @@
-"""From the bytes of a sound file to mono samples at a model's rate."""
+"""From the bytes of an audio file to mono samples at a model's rate."""
 
 from itertools import chain
 

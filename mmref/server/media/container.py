@@ -1,4 +1,4 @@
-"""Opening a video or sound file with FFmpeg, without letting the file open anything else."""
+"""Opening a video or audio file with FFmpeg, without letting the file open anything else."""
 
 import io
 from collections.abc import Iterator

@@ -18,7 +18,7 @@ from mmref.errors import RequestError
 from mmref.limits import LIMITS
 
 Resolver = Callable[[str], Awaitable[list[str]]]
-Meter = Callable[[int], None]  # is told of bytes before they are kept, and raises to refuse them
+Meter = Callable[[int], None]  # called with a number of bytes before they are kept; it raises to refuse them
 
 URL_SAFE_ALPHABET = bytes.maketrans(b"-_", b"+/")
 # A browser leaves the comma of `codecs=vp8,opus` unescaped, so the first comma need not end a data URL's header.

@@ -116,7 +116,7 @@ def _with_end_marker(data: bytes) -> Image.Image | None:
     """
     data, scan = data.removesuffix(b"\xff"), data.rfind(b"\xff\xda") + 2
     header = data[scan : scan + int.from_bytes(data[scan : scan + 2])]
-    if len(header) < 8 or header[-2] != 63 or header[-1] & 0xF:  # a final scan ends the last coefficient's last bit
+    if len(header) < 8 or header[-2] != 63 or header[-1] & 0xF:  # then this is not the image's final scan
         return None
     plain, filled = (Image.open(io.BytesIO(data + end), formats=["JPEG"]) for end in (JPEG_END, JPEG_FILLER + JPEG_END))
     return plain if plain.tobytes() == filled.tobytes() else None
@@ -154,7 +154,7 @@ def _inflated_size(compressed: memoryview, most: int) -> int:
 
 
 def _to_eight_bits(image: Image.Image) -> Image.Image:
-    """Deep grey, which `convert` would clip: integers run to 65535, and floats to 1 or else to 255."""
+    """Scale deep greyscale, which `convert` would clip. White is 65535 for integers, and 1 or 255 for floats."""
     values = np.nan_to_num(np.asarray(image, np.float32))
     white = 0xFFFF if image.mode != "F" else 1 if values.max() <= 1 else 0xFF
     if "transparency" in image.info:

@@ -12,7 +12,7 @@ from mmref.server.messages import Media
 def media_item(
     modality: Modality, data: bytes, options: dict[str, Any], label: str, precomputed: bool = False
 ) -> Media:
-    """The key covers all that the embeddings depend on, and not the URL: new bytes may appear at an old one."""
+    """`mm_hash` covers all that the embeddings depend on. It leaves out the URL, whose content may change."""
     digest = hashlib.sha256(msgspec.json.encode([modality, precomputed, options], order="sorted"))
     digest.update(data)
     return Media(modality, data, options, digest.hexdigest(), label, precomputed)

@@ -7,7 +7,7 @@ from typing import Any
 from transformers import AutoConfig, AutoProcessor, GenerationConfig
 
 from mmref.families import Modality, family_of
-from mmref.server.models.fingerprint import ENCODER_WEIGHTS, fingerprint
+from mmref.server.models.fingerprint import fingerprint
 
 
 class Checkpoint:
@@ -23,34 +23,27 @@ class Checkpoint:
         else:
             self.generation = GenerationConfig.from_model_config(self.config)
 
-    def pad(self, modality: Modality) -> str:
+    def placeholder(self, modality: Modality) -> str:
         """What the chat template writes for one item."""
         return str(getattr(self.processor, f"{modality}_token"))
 
     def feature_id(self, modality: Modality) -> int:
-        """The token whose embedding a row of features replaces. SmolVLM2's frames use the image token."""
-        own = getattr(self.config, f"{modality}_token_id", None)
-        return int(self.config.image_token_id if own is None else own)
+        """The id of the feature token: the token whose embedding is replaced by one row of an item's embeddings."""
+        return int(getattr(self.config, f"{'image' if self.family.frames_as_images else modality}_token_id"))
 
     def feature_token(self, modality: Modality) -> str:
         return str(self.tokenizer.convert_ids_to_tokens(self.feature_id(modality)))
 
     @property
-    def feature_width(self) -> int:
-        """The hidden size, once more for each of Qwen3-VL's deepstack layers."""
-        deepstack = getattr(getattr(self.config, "vision_config", None), "deepstack_visual_indexes", None) or ()
-        return int(self.text_config.hidden_size) * (1 + len(deepstack))
-
-    @property
     def eos_ids(self) -> list[int]:
-        """Either source may be the only one to name the token that ends a turn, as Qwen3.5's tokenizer is."""
+        """From the generation config and the tokenizer. In Qwen3.5, only the tokenizer names the end of a turn."""
         ids = self.generation.eos_token_id
         named = {*(ids if isinstance(ids, list | tuple) else [ids]), self.tokenizer.eos_token_id}
         return sorted(token for token in named if token is not None)
 
     @cached_property
     def encoder_fingerprint(self) -> str:
-        return fingerprint(self.folder, ENCODER_WEIGHTS)
+        return fingerprint(self.folder, self.family.encoder_weights)
 
     @property
     def sampling_defaults(self) -> dict[str, Any]:

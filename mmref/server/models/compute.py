@@ -24,7 +24,7 @@ class DeviceJob:
 
 
 class Compute:
-    """Jobs run in order. A long one calls `give_way` between its layers, which lets short ones have half the time."""
+    """Jobs run in order. A long job calls `give_way` between layers, so short jobs get up to half of the time."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -73,7 +73,7 @@ class Compute:
             return
         self._progressed = time.monotonic()
         self._running.append(job)
-        with suppress(InvalidStateError):  # the future stays pending, so that it can be cancelled while it runs
+        with suppress(InvalidStateError):  # raised if the job was cancelled while it ran
             try:
                 result = job.function()
             except Exception as error:

@@ -19,7 +19,7 @@ READABLE_FORMATS = ("1", "2")  # format 1 has no fingerprint of the encoder
 
 @dataclass(frozen=True)
 class Embedding:
-    expansion: str  # the text that replaces the item's pad; it holds a placeholder token for each row
+    expansion: str  # the text that replaces the item's placeholder; it holds a feature token for each row
     tensors: dict[str, Tensor]  # "mm_embeddings", [rows, width], and any grids
 
     @property
@@ -67,7 +67,7 @@ def check_embedding(
     rows = extras.popitem()[1] if len(extras) == 1 else extras.pop("mm_embeddings", None)
     if rows is None:
         raise RequestError(f"the file must hold one tensor, or one named mm_embeddings; it holds {sorted(tensors)}")
-    width = checkpoint.feature_width
+    width = checkpoint.family.feature_width(checkpoint.config)
     if not rows.is_floating_point() or rows.ndim < 2 or rows.shape[-1] != width or not rows.numel():
         raise RequestError(
             f"the embeddings must be floats of shape [rows, {width}], not {rows.dtype} {list(rows.shape)}"
@@ -97,7 +97,7 @@ def _position_inputs(
     if min(sizes) < 1 or height % merge or width % merge or math.prod(sizes) != rows * merge**2:
         raise RequestError(f"{name} is {sizes}, which does not give the {rows} rows of the embeddings")
     inputs = {name: torch.tensor([[time, height, width]])}
-    if modality == "video" and checkpoint.config.model_type == "qwen2_5_vl":
+    if "second_per_grid_ts" in checkpoint.family.position_inputs(modality):
         seconds = extras.pop("second_per_grid_ts", None)
         if seconds is None or seconds.numel() != 1 or not 0 < float(seconds) < 1e6:
             raise RequestError("this model needs second_per_grid_ts, one positive number, beside a video's embeddings")
@@ -106,9 +106,9 @@ def _position_inputs(
 
 
 def _expansion(rows: int, extras: dict[str, Tensor], modality: Modality, checkpoint: Checkpoint) -> str:
-    """The layout of embeddings that did not come from `mmref embed`. Takes from `extras` what it uses."""
+    """The expansion for embeddings that did not come from `mmref embed`. Removes from `extras` what it uses."""
     family, processor = checkpoint.family, checkpoint.processor
-    if modality == "video" and (family.one_tile or hasattr(processor, "_calculate_timestamps")):
+    if modality == "video" and family.timestamps:
         raise RequestError("this model writes timestamps into the prompt, so make video embeddings with `mmref embed`")
     if family.one_tile is None:
         return checkpoint.feature_token(modality) * rows

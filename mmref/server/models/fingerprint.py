@@ -7,12 +7,14 @@ from pathlib import Path
 import torch
 from safetensors import safe_open
 
-ENCODER_WEIGHTS = "vision|visual|audio|connector|projector|image_newline"  # as checkpoint files name them
-RUNS, RUN_LENGTH = 4, 256  # of values that are read from each tensor
+RUNS, RUN_LENGTH = 4, 256  # from each tensor, this many runs of this many values are read
 
 
 def fingerprint(folder: Path, names: str = "") -> str:
-    """Of the weights whose names match. It survives renaming, resharding, and a cast between float32 and bfloat16."""
+    """A hash of the weights whose names match the regex `names`.
+
+    It stays the same if they are renamed, resharded, or cast between float32 and bfloat16.
+    """
     digests = []
     for path in folder.glob("*.safetensors"):
         with safe_open(path, "pt") as file:

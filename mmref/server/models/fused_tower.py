@@ -21,7 +21,7 @@ def fuse_layers(layers: nn.ModuleList, config: Any) -> bool:
 
     @lru_cache(maxsize=2)  # Qwen2.5-VL has windows in most layers, and whole images in the others
     def plan(lengths: tuple[int, ...]) -> Batch:
-        """Each image or window is a sequence of one block."""
+        """Treat each image or window as a sequence in which every token sees every other."""
         segments, used = [], 0
         for length in lengths:
             pages = -(-length // PAGE)
@@ -51,7 +51,7 @@ def fuse_layers(layers: nn.ModuleList, config: Any) -> bool:
     trial, more = _trial(stack, packed=parts != CLIP)
     errors, rounding = [], []
     for index, layer in enumerate(layers):
-        # What the layer adds to its input, against the same in float32.
+        # Compare what the layer adds to its input with what it adds in float32.
         stock = exact = layer(trial, **more).float() - trial
         if trial.dtype != torch.float32:
             wide = {name: weight.float() for name, weight in layer.named_parameters()}

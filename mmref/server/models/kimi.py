@@ -1,68 +1,33 @@
-"""Kimi K3's media pads, for prompts that arrive as token ids.
+"""Kimi K3's media pads: the chat template writes one pad token for an image, and the processor needs other text."""
 
-A frontend writes one pad token for each image. The engine expects the checkpoint's placeholder, which is several.
-"""
+import re
 
-from collections.abc import Mapping
-from typing import Any
+from transformers.utils.chat_template_utils import _CONTROL_TOKEN_START
 
-
-def splice(tokens: list[int], pad: int, replacement: list[int]) -> list[int]:
-    """A new list with `replacement` for each `pad`. It loops once for each pad, not for each token."""
-    result: list[int] = []
-    start = 0
-    for _ in range(tokens.count(pad)):
-        end = tokens.index(pad, start)
-        result += tokens[start:end]
-        result += replacement
-        start = end + 1
-    return result + tokens[start:]
+from mmref.errors import RequestError, UserError
+from mmref.server.models.checkpoint import Checkpoint
 
 
-class KimiPads:
-    """`config` and `tokenizer` may be set later, since an engine often has them only once it has started."""
+class MediaPads:
+    """For a checkpoint whose config has `image_placeholder`. That text, often several tokens, replaces each pad."""
 
-    def __init__(self, config: Any, tokenizer: Any, unified_vision_chunk: bool | None = None) -> None:
-        self.config = config
-        self.tokenizer = tokenizer
-        self.unified_vision_chunk = unified_vision_chunk
-        self._settled = False
-        self._mapping: tuple[int, list[int]] | None = None
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        pad_id = getattr(checkpoint.config, "media_placeholder_token_id", None)
+        if type(pad_id) is not int or pad_id not in checkpoint.tokenizer.added_tokens_decoder:
+            raise UserError(f"the config's media_placeholder_token_id must be the id of an added token, not {pad_id!r}")
+        text, needed = checkpoint.config.image_placeholder, checkpoint.placeholder("image")
+        if not isinstance(text, str) or text.count(needed) != 1:
+            raise UserError(f"the config's image_placeholder must be text that holds {needed} once, not {text!r}")
+        self.image_placeholder = text
+        self.token: str = checkpoint.tokenizer.convert_ids_to_tokens(pad_id)
+        self.pattern = re.compile(f"(?<!{_CONTROL_TOKEN_START}){re.escape(self.token)}")  # not one that a user typed
 
-    def expand(self, tokens: list[int], media: Mapping[str, Any] | None) -> list[int]:
-        """Returns `tokens` itself if there is nothing to change."""
-        unified = self.unified_vision_chunk
-        if unified is None:
-            unified = getattr(self.config, "use_unified_vision_chunk", False)
-        payload = (media or {}).get("vision_chunk" if unified else "image")
-        images = len(payload) if isinstance(payload, list | tuple) else int(payload is not None)
-        if not images or not (mapping := self._resolve()):
-            return tokens
-        pad, placeholder = mapping
-        pads = tokens.count(pad)
-        if pads == 0:  # the prompt is already in the native form
-            return tokens
+    def swap(self, prompt: str, images: int) -> str:
+        """A prompt that has no pads is left as it is, since its template may have written the placeholders itself."""
+        pieces = self.pattern.split(prompt)
+        if not images or not (pads := len(pieces) - 1):
+            return prompt
         if pads != images:
-            raise ValueError(f"the prompt has {pads} media pads for {images} images")
-        return splice(tokens, pad, placeholder)
-
-    def _resolve(self) -> tuple[int, list[int]] | None:
-        """Remembers a success or a definite "not K3". A missing config and any error are tried again next time."""
-        if not self._settled and (model_type := getattr(self.config, "model_type", None)):
-            self._mapping = self._read_mapping() if model_type == "kimi_k3" else None
-            self._settled = True
-        return self._mapping
-
-    def _read_mapping(self) -> tuple[int, list[int]]:
-        pad = getattr(self.config, "media_placeholder_token_id", None)
-        text = getattr(self.config, "image_placeholder", None)
-        if type(pad) is not int:
-            raise ValueError(f"media_placeholder_token_id must be an integer, not {pad!r}")
-        if not isinstance(text, str) or not text:
-            raise ValueError(f"image_placeholder must be a non-empty string, not {text!r}")
-        if self.tokenizer is None:
-            raise RuntimeError("Kimi K3's image placeholder cannot be encoded without a tokenizer")
-        ids = list(self.tokenizer.encode(text, add_special_tokens=False))
-        if not ids or any(type(token) is not int for token in ids):
-            raise ValueError(f"image_placeholder must encode to token ids, not {ids!r}")
-        return pad, ids
+            message = f"the model's chat template wrote {pads} media pads for {images} images"
+            raise RequestError(message, param="messages")
+        return self.image_placeholder.join(pieces)

@@ -6,20 +6,20 @@ import torch
 from transformers import MODEL_FOR_MULTIMODAL_LM_MAPPING
 
 from mmref.errors import UserError
+from mmref.families import Family
 from mmref.server.models.checkpoint import Checkpoint
 
-# The language model is its decoder and head, under these names. The encoder is everything else.
-LANGUAGE_PARTS = {"language_model", "text_model", "lm_head"}
+
+def part_of(weight_name: str, family: Family) -> str:
+    """The language model is the decoder and its head. The encoder is everything else."""
+    module = weight_name.removeprefix("model.").split(".")[0]
+    return "language" if module in (family.language_model, "lm_head") else "encoder"
 
 
-def part_of(weight_name: str) -> str:
-    return "language" if weight_name.removeprefix("model.").split(".")[0] in LANGUAGE_PARTS else "encoder"
-
-
-def weight_bytes(model: Any) -> dict[str, int]:
+def weight_bytes(model: Any, family: Family) -> dict[str, int]:
     sizes = {"encoder": 0, "language": 0}
     for name, weight in model.named_parameters():
-        sizes[part_of(name)] += weight.nbytes
+        sizes[part_of(name, family)] += weight.nbytes
     return sizes
 
 
@@ -33,13 +33,13 @@ def load_model(checkpoint: Checkpoint, parts: set[str], device: torch.device, dt
         whole.__init__(model, *arguments, **keywords)  # on the meta device, so nothing is allocated yet
         for owner in {model, model.base_model}:
             for name in [*owner._modules, *owner._parameters]:
-                if name != "model" and part_of(name) not in parts:
+                if name != "model" and part_of(name, checkpoint.family) not in parts:
                     delattr(owner, name)
             owner._is_hf_initialized = True  # or transformers would look for a parameter that is gone
         if "language" not in parts:
             model._tied_weights_keys, model.all_tied_weights_keys = {}, {}
 
-    # Under any other name or module, transformers would not apply its renames of the checkpoint's keys.
+    # transformers renames a checkpoint's weights by the model's class name and module, so the subclass keeps both.
     pruned: Any = type(whole.__name__, (whole,), {"__init__": build, "__module__": whole.__module__})
     if getattr(checkpoint.config, "quantization_config", None):
         raise UserError("mmref does not serve quantised checkpoints")
@@ -52,6 +52,6 @@ def load_model(checkpoint: Checkpoint, parts: set[str], device: torch.device, dt
 
 
 def unmap_checkpoint(model: Any) -> None:
-    """Weights are views of the mapped file, and any one of them keeps all that was read of it in memory."""
+    """Copy the weights out of the mapped file. While any one is a view of it, all that was read stays in memory."""
     for weight in model.parameters():
         weight.data = weight.data.clone()

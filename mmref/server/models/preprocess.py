@@ -1,4 +1,4 @@
-"""From the bytes of one media item to the tower's inputs, and the text that will take the place of its pad."""
+"""From the bytes of one media item to the tower's inputs, and the text that will replace its placeholder."""
 
 import math
 from dataclasses import dataclass
@@ -44,13 +44,12 @@ def scaled_size(width: int, height: int, options: dict[str, Any]) -> tuple[int, 
 
 
 def max_frames(checkpoint: Checkpoint) -> int:
-    """The most frames that are sampled by default. Where a frame's size is fixed, no more than suit the context."""
+    """The most frames that are sampled by default. If frames cannot be scaled down, only as many as fit the context."""
     processor, config = checkpoint.processor, checkpoint.config
     most: int = getattr(processor.video_processor, "num_frames", None) or DEFAULT_MAX_FRAMES
     if checkpoint.family.grids:
         return most
-    side = config.vision_config.image_size // config.vision_config.patch_size
-    rows: int = getattr(processor, "image_seq_len", None) or (side // config.spatial_pool_stride) ** 2
+    rows = checkpoint.family.tile_rows(processor, config, "video")
     return max(1, min(most, video_tokens(checkpoint.text_config.max_position_embeddings) // rows))
 
 
@@ -79,10 +78,11 @@ class Preprocessor:
 
     def count_rows(self, width: int, height: int, options: dict[str, Any]) -> int:
         """How many rows of embeddings an image will give, without touching its pixels."""
-        size = scaled_size(width, height, options)[::-1]
-        (rows,) = self.processor._get_num_multimodal_tokens(
-            image_sizes=[size], **self._image_options(options)
-        ).num_image_tokens
+        size, own = scaled_size(width, height, options)[::-1], self._image_options(options)
+        (rows,) = self.processor._get_num_multimodal_tokens(image_sizes=[size], **own).num_image_tokens
+        if crops := self.checkpoint.family.uncounted_crops:
+            image = torch.empty(1, 0, *size)  # it has no channels, and so takes no memory
+            rows *= 1 + crops(self.processor.image_processor, image, self._arguments("images_kwargs", own))
         return int(rows)
 
     def _arguments(self, group: str, options: dict[str, Any]) -> dict[str, Any]:
@@ -114,9 +114,11 @@ class Preprocessor:
         fps = media.options.get("fps") or getattr(own, "fps", None) or DEFAULT_FPS
         video = load_video(media.data, fps, max_frames(self.checkpoint), media.options.get("num_frames"))
         frames, timestamps = video.frames, video.timestamps
-        if len(frames) < (together := getattr(own, "temporal_patch_size", 1)):  # Qwen's patches span two frames
+        together = own.temporal_patch_size if self.checkpoint.family.grids else 1  # frames that one patch spans
+        if len(frames) < together:
             frames, timestamps = frames.repeat(together, axis=0), timestamps * together
-        # Processors take a timestamp to be index / fps. Counting microseconds keeps that true at a variable rate.
+        # Processors work out a timestamp as index / fps, which is wrong at a variable frame rate. So they are told that
+        # the video has a frame every microsecond.
         metadata = VideoMetadata(
             total_num_frames=max(1, round(video.duration * MICROSECONDS)),
             fps=MICROSECONDS,

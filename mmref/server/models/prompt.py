@@ -1,4 +1,4 @@
-"""From messages to tokens: the chat template leaves one pad per item, and each pad is then expanded as text."""
+"""From messages to tokens: the chat template writes a placeholder for each item, which is then expanded as text."""
 
 import re
 import threading
@@ -14,6 +14,7 @@ from mmref.errors import RequestError
 from mmref.families import Modality
 from mmref.server.messages import Encoded
 from mmref.server.models.checkpoint import Checkpoint
+from mmref.server.models.kimi import MediaPads
 
 TOKEN_TYPES: dict[Modality, int] = {"image": 1, "video": 2, "audio": 3}
 PLURALS: dict[Modality, str] = {"image": "images", "video": "videos", "audio": "audio"}
@@ -21,7 +22,7 @@ PLURALS: dict[Modality, str] = {"image": "images", "video": "videos", "audio": "
 
 @dataclass(frozen=True)
 class PromptItem:
-    key: str
+    mm_hash: str
     indices: Tensor  # [rows], the tokens that the rows replace; text may stand between them
     rows: Tensor  # [rows, width]
 
@@ -48,24 +49,28 @@ class Prompter:
         self.checkpoint = checkpoint
         self.model = model
         self.tokenizer = checkpoint.tokenizer
-        self.pads = {checkpoint.pad(modality): modality for modality in checkpoint.family.modalities}
-        self.pad_pattern = re.compile(f"(?<!{_CONTROL_TOKEN_START})({'|'.join(map(re.escape, self.pads))})")
+        self.modalities = checkpoint.family.modalities
+        self.placeholders = {checkpoint.placeholder(modality): modality for modality in self.modalities}
+        self.placeholder_pattern = re.compile(f"(?<!{_CONTROL_TOKEN_START})({_any_of({*self.placeholders}).pattern})")
+        self.media_pads = MediaPads(checkpoint) if hasattr(checkpoint.config, "image_placeholder") else None
         controls = {token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special}
-        placeholders = {*self.pads, *map(checkpoint.feature_token, self.pads.values())}
-        self.control_pattern = _any_of(controls | placeholders)
+        controls |= {*self.placeholders, *map(checkpoint.feature_token, self.modalities)}
+        self.control_pattern = _any_of(controls | {self.media_pads.token} if self.media_pads else controls)
         self.longest_token = max(map(len, self.tokenizer.get_vocab()))
         self.automatic_prefix: list[int] = self.tokenizer.encode("")
         self.tokenizer_lock = threading.Lock()  # encoding marked text switches the tokenizer's mode
 
     def render(self, messages: list[dict[str, Any]]) -> str:
-        """Control tokens that a user typed are marked, so that they stay text and cannot capture an image."""
+        """Control tokens that a user typed are marked, so that they stay text and are not taken for placeholders."""
         try:
             marked = mark_control_tokens(messages, self.control_pattern)
             text: str = self.checkpoint.processor.apply_chat_template(marked, add_generation_prompt=True)
         except Exception as error:  # a template is a program, and the client's JSON can make it raise anything
             raise RequestError(f"the model's chat template refuses these messages: {error}", param="messages") from None
         given = _count_media(messages)
-        written = Counter(self.pads[pad] for pad in self.pad_pattern.findall(text))
+        if self.media_pads:
+            text = self.media_pads.swap(text, given["image"])
+        written = Counter(self._modalities_in(text))
         if written != given:
             counts = f"has places for {written.total()} media items, and {given.total()} were given"
             raise RequestError(f"the model's chat template {counts}; put media in user messages", param="messages")
@@ -80,18 +85,18 @@ class Prompter:
     def build(self, text: str, encoded: list[tuple[Encoded, dict[str, Tensor]]], context_length: int) -> Prompt:
         """Expand first and tokenise after, as transformers does: an expansion's edges merge with the text around it."""
         # A template may put all images before all videos, so items keep their order only within a modality.
-        queues = {modality: deque(e for e in encoded if e[0].modality == modality) for modality in self.pads.values()}
+        queues = {modality: deque(e for e in encoded if e[0].modality == modality) for modality in self.modalities}
         expansions = {
             f"{name}_replacements": [item.expansion for item, _ in queues.get(modality, ())]
             for modality, name in PLURALS.items()
         }
         (expanded,), _ = self.checkpoint.processor.get_text_with_replacements([text], **expansions)
-        ordered = [queues[self.pads[pad]].popleft() for pad in self.pad_pattern.findall(text)]
+        ordered = [queues[modality].popleft() for modality in self._modalities_in(text)]
         tokens = self.tokenize(expanded, context_length)
         check_length(len(tokens), context_length)
 
         ids = torch.tensor(tokens)
-        places = torch.isin(ids, torch.tensor([*map(self.checkpoint.feature_id, self.pads.values())])).nonzero()[:, 0]
+        places = torch.isin(ids, torch.tensor([*map(self.checkpoint.feature_id, self.modalities)])).nonzero()[:, 0]
         sizes = [len(tensors["mm_embeddings"]) for _, tensors in ordered]
         if len(places) != sum(sizes):
             raise RequestError(
@@ -100,15 +105,18 @@ class Prompter:
         items, types = [], torch.zeros_like(ids)
         extras: dict[str, list[Tensor]] = {}
         for (item, tensors), indices in zip(ordered, places.split(sizes), strict=True):
-            items.append(PromptItem(item.key, indices, tensors["mm_embeddings"]))
+            items.append(PromptItem(item.mm_hash, indices, tensors["mm_embeddings"]))
             types[indices] = TOKEN_TYPES[item.modality]
             for name in tensors.keys() - {"mm_embeddings"}:
                 extras.setdefault(name, []).append(tensors[name])
 
-        # M-RoPE models lay each item out on its grid. The others just count.
+        # M-RoPE models give each item positions on its grid. The others number the tokens in order.
         arguments = {"mm_token_type_ids": types[None]} | {name: torch.cat(values) for name, values in extras.items()}
         positions = self.model._prepare_position_ids_for_generation(ids[None], arguments).reshape(-1, len(ids))
         return Prompt(tokens, positions, items, _runs(types > 0) if self.checkpoint.family.bidirectional else [])
+
+    def _modalities_in(self, text: str) -> list[Modality]:
+        return [self.placeholders[found] for found in self.placeholder_pattern.findall(text)]
 
 
 def _count_media(messages: list[dict[str, Any]]) -> Counter[Any]:

@@ -1,4 +1,4 @@
-"""The encoder half of a model: from pixels or sound to the rows that replace placeholder tokens."""
+"""The encoder half of a model: from pixels or audio to the rows of embeddings that replace feature tokens."""
 
 import inspect
 from collections.abc import Callable
@@ -17,7 +17,6 @@ from mmref.server.models.preprocess import Preprocessed
 
 # Qwen's towers pass `cu_seqlens` only to an attention function with "flash" in its name.
 ATTENTION = "mmref_flash_packed"
-POSITION_INPUTS = ("image_grid_thw", "video_grid_thw", "second_per_grid_ts")
 TILES_AT_ONCE = {"cpu": 1, "cuda": 32}  # on a CPU, one tile's activations stay in cache
 
 
@@ -26,7 +25,7 @@ class VisionAttention:
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
-        self.packings: list[Packing] = []  # of the batch in hand: Qwen2.5-VL has one for windows, one for images
+        self.packings: list[Packing] = []  # the last two, since a tower may alternate between windows and whole images
 
     def __call__(
         self, module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **more: Any
@@ -70,17 +69,16 @@ class Tower:
             layer.register_forward_pre_hook(lambda *_: between_layers())
 
     def encode(self, item: Preprocessed) -> dict[str, Tensor]:
-        """`mm_embeddings`, [rows, width], and whatever positions are worked out from."""
-        rows = (
-            self._audio_rows(**item.inputs)
-            if item.modality == "audio"
-            else self._vision_rows(item.modality, item.inputs)
-        )
-        extras = {name: torch.as_tensor(item.inputs[name]) for name in POSITION_INPUTS if name in item.inputs}
+        """`mm_embeddings`, [rows, width], and the tensors that the item's positions depend on."""
+        if adapter := self.family.adapter:
+            rows = ADAPTERS[adapter](self.model, item.inputs, self.device)
+        else:
+            rows = self._rows(item.modality, item.inputs)
+        extras = {name: torch.as_tensor(item.inputs[name]) for name in self.family.position_inputs(item.modality)}
         return {"mm_embeddings": rows, **extras}
 
-    def _vision_rows(self, modality: Modality, inputs: dict[str, Any]) -> Tensor:
-        method = getattr(self.model, f"get_{modality}_features", None) or self.model.get_image_features
+    def _rows(self, modality: Modality, inputs: dict[str, Any]) -> Tensor:
+        method = getattr(self.model, f"get_{'image' if self.family.frames_as_images else modality}_features")
         tensors = {name: inputs[name] for name in inspect.signature(method).parameters if name in inputs}
         batches = [tuple(tensors.values())]
         if (axis := self.family.tile_axes.get(modality)) is not None:
@@ -90,18 +88,23 @@ class Tower:
         for batch in batches:
             arguments = {name: tensor.to(self.device) for name, tensor in zip(tensors, batch, strict=True)}
             output = method(**arguments, return_dict=True)
-            levels = [output.pooler_output, *(output.get("deepstack_features") or ())]
+            levels = [output.pooler_output, *(output.deepstack_features if self.family.deepstack else ())]
             rows.append(torch.cat([torch.cat([part.flatten(0, -2) for part in level]) for level in levels], dim=1))
         return torch.cat(rows)
 
-    def _audio_rows(self, input_features: Tensor, feature_attention_mask: Tensor, **_: Any) -> Tensor:
-        """Qwen2-Audio has no `get_audio_features`. Its sound is padded to 30 s, so mask that and trim the result."""
-        tower = self.model.audio_tower
-        frames, rows = tower._get_feat_extract_output_lengths(int(feature_attention_mask.sum()))
-        features = input_features.to(self.device)  # [1, mel bins, time]; the tower's convolution halves time
-        real = torch.arange(features.shape[-1] // 2, device=self.device)[None] < frames
-        mask = create_bidirectional_mask(
-            config=tower.config, inputs_embeds=real[..., None].to(features), attention_mask=real
-        )
-        projected: Tensor = self.model.multi_modal_projector(tower(features, attention_mask=mask).last_hidden_state)
-        return projected[0, :rows].clone()
+
+def _padded_audio_rows(model: Any, inputs: dict[str, Any], device: torch.device) -> Tensor:
+    """For a tower that takes audio padded to a fixed length. The padding is masked, and its rows are dropped."""
+    tower = model.audio_tower
+    frames, rows = tower._get_feat_extract_output_lengths(int(inputs["feature_attention_mask"].sum()))
+    features = inputs["input_features"].to(device)  # [1, mel bins, time]; the tower's convolution halves time
+    real = torch.arange(features.shape[-1] // 2, device=device)[None] < frames
+    mask = create_bidirectional_mask(
+        config=tower.config, inputs_embeds=real[..., None].to(features), attention_mask=real
+    )
+    projected: Tensor = model.multi_modal_projector(tower(features, attention_mask=mask).last_hidden_state)
+    return projected[0, :rows].clone()
+
+
+# For models that have no `get_*_features`. A family names its adapter.
+ADAPTERS = {"padded_audio": _padded_audio_rows}

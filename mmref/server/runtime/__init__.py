@@ -1,1 +1,1 @@
-"""How workers are started and reached. Each runtime is a `Runtime` to the pipeline."""
+"""How workers are started and reached. Each runtime implements the pipeline's `Runtime` protocol."""

@@ -9,7 +9,7 @@ from mmref.server.messages import Layout
 
 ALIGNMENT = 64
 SMALLEST_SLOT = 1 << 16
-STAMP = 16  # bytes at the start that name the offer, because its memory or its path is used again for later ones
+STAMP = 16  # bytes of random id at the start of an offer, by which a receiver notices that the memory has been reused
 
 
 def lay_out(tensors: dict[str, Tensor]) -> tuple[Layout, int]:

@@ -19,7 +19,7 @@ from mmref.server.messages import Handle
 from mmref.server.transport.layout import STAMP, bytes_of, lay_out, slot_size, views
 
 IDLE_MICROSECONDS = 100_000  # NIXL's progress thread sleeps until there is traffic, or for this long
-SLOWEST_LINK = 1 << 20  # bytes a second: a large read gets this much longer than `timeout_seconds`
+SLOWEST_LINK = 1 << 20  # bytes a second; a read may take `timeout_seconds` plus its size at this speed
 ERRORS = tuple(
     getattr(nixl, f"nixl{name}Error") for name in ("Backend", "NotFound", "RemoteDisconnect", "Cancelled", "Unknown")
 )
@@ -67,7 +67,7 @@ class Nixl:
             ) from None
         self.offers: dict[str, Region] = {}
         self.free: defaultdict[int, list[Region]] = defaultdict(list)  # slots by size
-        self.reads: list[tuple[int, Region]] = []  # those given up on, which may yet write to their memory
+        self.reads: list[tuple[int, Region]] = []  # reads that timed out, and may still write to their memory
         self.reconnections: Counter[bytes] = Counter()  # by owner
         self.lock = threading.Lock()
 
@@ -134,9 +134,10 @@ class Nixl:
         return region.data
 
     def _hang_up(self, address: Address, owner: bytes, reconnections: int) -> None:
-        """NIXL forgets an owner whose connection breaks, yet keeps the connection and would try it for ever.
+        """Close a broken connection, which NIXL would otherwise keep trying for ever.
 
-        It closes one only for an owner that it knows. Of the reads that fail together, only the first may do this.
+        NIXL has forgotten the owner by now, and closes connections only to owners that it knows, so the owner's
+        metadata is loaded again first. When several reads fail together, only the first one does this.
         """
         with self.lock, suppress(*ERRORS):
             if self.reconnections[owner] == reconnections:

@@ -33,7 +33,7 @@ PREFILL_CHUNK = {"cpu": 128, "cuda": 4096}
 
 
 def build_worker(settings: Settings, index: int, alone: bool = False) -> Worker:
-    """`settings.model` is a folder by now. A worker started `alone` has its first device to itself."""
+    """`settings.model` must be a folder. With `alone`, the worker has the first device to itself."""
     pattern = settings.topology
     stages = pattern.workers[index]
     devices = place_workers(settings.device, 1 if alone else len(pattern.workers), torch.cuda.device_count())
@@ -52,7 +52,7 @@ def build_worker(settings: Settings, index: int, alone: bool = False) -> Worker:
     encodes, generates = "E" in stages and settings.enable_multimodal, stages != "E"
     parts = {part for part, wanted in {"encoder": encodes, "language": generates}.items() if wanted}
     model = load_model(checkpoint, parts, device, dtype) if parts else torch.nn.Module()
-    sizes = weight_bytes(model)
+    sizes = weight_bytes(model, family)
     compute, preprocessor = Compute(device), Preprocessor(checkpoint, dtype)
     encoder = engine = None
     context_length = config.max_position_embeddings
@@ -67,7 +67,7 @@ def build_worker(settings: Settings, index: int, alone: bool = False) -> Worker:
         scheduler = Scheduler[Request](PageTable(pages), chunk, settings.max_running)
         engine = Engine(runner, scheduler, compute, checkpoint.eos_ids, decodes="D" in stages)
         context_length = min(context_length, engine.capacity)
-    if weight_bytes(model) != sizes:  # a fast path has packed some of them
+    if weight_bytes(model, family) != sizes:  # a fast path has packed some of them
         unmap_checkpoint(model)
 
     info = ModelInfo(

@@ -66,7 +66,7 @@ class Worker:
     async def _render(self, call: m.Render, prompter: Prompter) -> Replies:
         def render() -> str:
             prompt = prompter.render(msgspec.json.decode(call.messages))
-            text = prompter.pad_pattern.sub("", prompt)
+            text = prompter.placeholder_pattern.sub("", prompt)
             tokens = len(prompter.tokenize(text, call.context_length))
             rows = sum(self.preprocessor.count_rows(*image) for image in call.images)
             check_length(tokens + rows, call.context_length, exact=text == prompt)
@@ -82,21 +82,18 @@ class Worker:
         else:
             assert self.encoder
             embedding, times = await self.encoder.encode(media, call.warmup)
-            # An item that another request had already started is counted from this one's arrival.
+            # If another request had already started this item, count only the time since this request arrived.
             begun, prepared, admitted, done = [max(moment, arrived) for moment in times] or [arrived] * 4
             if times:
                 yield m.Span("queue", self.name, arrived, begun)
                 yield m.Span("preprocess", self.name, begun, prepared)
                 yield m.Span("queue", self.name, prepared, admitted)
             yield m.Span("encode", self.name, admitted, done, {"cached": not times})
-        modality, key, offer = (
-            media.modality,
-            media.key,
-            self.transports.offer(embedding.tensors, call.between_processes),
-        )
-        del call, media  # the file's bytes
+        modality, mm_hash = media.modality, media.mm_hash
+        offer = self.transports.offer(embedding.tensors, call.between_processes)
+        del call, media  # frees the file's bytes while the offer stays open
         async with offer as handle:
-            yield m.Encoded(modality, key, embedding.expansion, handle)
+            yield m.Encoded(modality, mm_hash, embedding.expansion, handle)
             await asyncio.sleep(self.lease_seconds)
 
     async def _prefill(self, call: m.Prefill, prompter: Prompter, engine: Engine) -> Replies:
@@ -127,7 +124,7 @@ class Worker:
             async with self.transports.offer(await self.compute.run(engine.read_kv, request), True) as handle:
                 kv = replace(handle, offer_seconds=time.time() - reading)
                 yield m.Handoff(
-                    request.tokens, request.prompt_length, request.position_offsets, request.salts, sampling, kv
+                    request.tokens, request.prompt_length, request.position_offsets, request.mm_hashes, sampling, kv
                 )
                 await asyncio.sleep(self.lease_seconds)
 
@@ -137,7 +134,7 @@ class Worker:
         request = Request(
             list(handoff.tokens),
             handoff.prompt_length,
-            handoff.salts,
+            handoff.mm_hashes,
             computed=len(handoff.tokens) - 1,
             swapped=kv,
             sampling=handoff.sampling,
@@ -149,7 +146,7 @@ class Worker:
         with engine.running(request):
             token = await _next_token(request)
             yield m.Fetched()
-            for span in spans:  # mapping memory is quick: its cost shows when the engine copies it into pages
+            for span in spans:  # the transfer's time includes the engine's copy of the KV into its pages
                 yield replace(span, end=span.end + request.swap_seconds)
             yield m.Span("queue", self.name, arrived, request.started)
             yield token

@@ -19,7 +19,7 @@ def mebibytes(pid):
 def test_the_peak_memory_of_sixteen_images_is_what_the_page_says():
     photos = [saved(blotches(seed, (4000, 3000)), "JPEG", quality=95) for seed in range(16)]
     with Server.serve(SMOLVLM, "--device", "cpu", "--dtype", "bfloat16", pattern="E/P/D") as server:
-        pids = {"front": server.process.pid} | {worker["stages"]: worker["pid"] for worker in server.get("/workers")}
+        pids = {"Frontend": server.process.pid} | {worker["stages"]: worker["pid"] for worker in server.get("/workers")}
         idle = peak = {name: mebibytes(pid) for name, pid in pids.items()}
         with ThreadPoolExecutor() as pool:
             asking = pool.submit(
@@ -29,5 +29,5 @@ def test_the_peak_memory_of_sixteen_images_is_what_the_page_says():
                 peak = {name: max(peak[name], mebibytes(pid)) for name, pid in pids.items()}
     print(asking.result()["usage"], idle, peak)
     page = (ROOT / "docs/internals/feature-memory.md").read_text()
-    stated = {name: int(more) for name, more in re.findall(r"(?m)^\| (front|[EPD]) \| [\d,]+ \| (\d+) \|$", page)}
+    stated = {name: int(more) for name, more in re.findall(r"(?m)^\| (Frontend|[EPD]) \| [\d,]+ \| (\d+) \|$", page)}
     assert {name: peak[name] - idle[name] for name in pids} == pytest.approx(stated, rel=0.3, abs=20)

@@ -11,8 +11,8 @@ from mmref.server.engine.scheduler import Scheduler
 
 
 def truth(sequence, index):
-    salts = tuple(salt for page, salt in sorted(sequence.salts.items()) if page <= index // PAGE_SIZE)
-    return salts, tuple(sequence.tokens[: index + 1])
+    mm_hashes = tuple(mm_hash for page, mm_hash in sorted(sequence.mm_hashes.items()) if page <= index // PAGE_SIZE)
+    return mm_hashes, tuple(sequence.tokens[: index + 1])
 
 
 class Toy:
@@ -20,8 +20,8 @@ class Toy:
         self.scheduler = Scheduler(PageTable(pages), chunk, max_running)
         self.pool, self.swapped, self.remaining = {}, {}, {}
 
-    def add(self, tokens, generate=1, salts=None, blocks=(), prefilled=False):
-        sequence = Sequence(list(tokens), len(tokens), salts or {}, list(blocks))
+    def add(self, tokens, generate=1, mm_hashes=None, blocks=(), prefilled=False):
+        sequence = Sequence(list(tokens), len(tokens), mm_hashes or {}, list(blocks))
         if prefilled:
             sequence.computed = len(tokens)
             sequence.tokens.append(0)
@@ -82,7 +82,7 @@ arrivals = st.fixed_dictionaries(
             st.lists(st.integers(0, 1), min_size=1, max_size=20),
         ),
         "generate": st.integers(1, 34),
-        "salts": st.sampled_from([{}, {0: b"cat"}, {0: b"dog"}]),
+        "mm_hashes": st.sampled_from([{}, {0: b"cat"}, {0: b"dog"}]),
         "prefilled": st.booleans(),
     }
 )
@@ -123,8 +123,8 @@ def test_identical_prompts_that_arrive_together_are_computed_once():
 def test_the_same_tokens_with_another_image_share_only_the_pages_before_it():
     toy = Toy()
     sequences = []
-    for salt in (b"cat", b"dog", b"cat"):
-        sequences.append(toy.add(range(50), salts={1: salt}))
+    for mm_hash in (b"cat", b"dog", b"cat"):
+        sequences.append(toy.add(range(50), mm_hashes={1: mm_hash}))
         toy.finish()
     assert [sequence.cached for sequence in sequences] == [0, 16, 48]
 

@@ -23,13 +23,13 @@ def test_pitch_length_and_level_are_kept(rate, layout, codec, container):
     assert (pitch(samples), len(samples) / RATE, samples.std()) == pytest.approx((440, 2, 0.5 / 2**0.5), rel=0.06)
 
 
-def test_sound_that_the_model_would_cut_off_is_refused():
+def test_audio_that_the_model_would_cut_off_is_refused():
     assert len(load_audio(encode_audio(tone(440, 3)), RATE, 3)) == 3 * RATE
     with pytest.raises(RequestError, match="longer than the 3 s"):
         load_audio(encode_audio(tone(440, 3.2)), RATE, 3)
 
 
-def test_public_sounds():
+def test_public_audio_files():
     sines = [load_audio(path.read_bytes(), RATE, 30) for path in public_file("torchcodec").glob("sine_mono_*.wav")]
     assert [len(sine) for sine in sines] == [4 * RATE] * 5
     assert len({pitch(sine) for sine in sines}) == 1

@@ -14,7 +14,7 @@ from mmref.maintain.testbed.media import blotches, saved
 from mmref.server.encoder.offline import embed_file
 from mmref.server.models.checkpoint import Checkpoint
 from mmref.server.models.embedding import load_embedding
-from mmref.server.models.fingerprint import ENCODER_WEIGHTS, fingerprint
+from mmref.server.models.fingerprint import fingerprint
 from mmref.server.models.loading import load_model
 
 CPU = torch.device("cpu")
@@ -37,7 +37,7 @@ def test_the_tokenizers_end_of_turn_counts_beside_the_configs(tiny, tmp_path):
 def test_the_encoders_fingerprint_covers_the_encoders_weights_and_no_others(model_type, tiny, tmp_path):
     encoder = load_model(Checkpoint(folder := tiny(model_type)), {"encoder"}, CPU, torch.float32)
     save_file({name: each.clone() for name, each in encoder.named_parameters()}, tmp_path / "encoder.safetensors")
-    assert fingerprint(tmp_path) == fingerprint(folder, ENCODER_WEIGHTS) != fingerprint(folder)
+    assert fingerprint(tmp_path) == Checkpoint(folder).encoder_fingerprint != fingerprint(folder)
 
 
 def test_embeddings_of_a_fine_tuned_encoder_are_refused_and_those_of_a_narrower_copy_are_not(tiny, tmp_path):

@@ -14,11 +14,11 @@ from mmref.families import FAMILIES
 from mmref.maintain.testbed.media import Clip, blotches, encode_audio, encode_video, saved, tone
 from tests.support.threaded import ThreadedServer
 
-IMAGE, CLIP, SOUND = blotches(1, (200, 90)), Clip([blotches(seed) for seed in range(4)]), tone(440)
+IMAGE, CLIP, AUDIO = blotches(1, (200, 90)), Clip([blotches(seed) for seed in range(4)]), tone(440)
 FILES = {
     "image": (IMAGE, "a.png", saved(IMAGE)),
     "video": (CLIP, "a.mov", encode_video(CLIP.frames, CLIP.fps)),
-    "audio": (SOUND, "a.wav", encode_audio(SOUND)),
+    "audio": (AUDIO, "a.wav", encode_audio(AUDIO)),
 }
 
 
@@ -114,5 +114,5 @@ def test_a_file_in_format_1_still_opens(tiny):
     with ThreadedServer(tiny("llava"), enable_mm_embeds=True) as server:
         stored = safetensors.torch.save({"mm_embeddings": torch.ones(3, 64)}, metadata)
         assert server.tokens([embeds(stored)]) == server.tokens([embeds({"x": torch.ones(3, 64)})])
-        newer = safetensors.torch.save({"mm_embeddings": torch.ones(3, 64)}, metadata | {"mmref_format": "2"})
-        assert "mmref_format '2'" in server.refusal([embeds(newer)])
+        newer = safetensors.torch.save({"mm_embeddings": torch.ones(3, 64)}, metadata | {"mmref_format": "3"})
+        assert "mmref_format '3'" in server.refusal([embeds(newer)])

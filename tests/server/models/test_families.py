@@ -12,9 +12,13 @@ from mmref.maintain.testbed.server import ROOT, SMOLVLM, SMOLVLM2, Server, at_on
 from mmref.topology import PATTERNS
 from tests.support.threaded import ThreadedServer
 
+# The oracle is given the very options that a request has, and transformers would rather have these two as `size`.
+pytestmark = pytest.mark.filterwarnings("ignore:Passing `min_pixels` and `max_pixels`:FutureWarning")
+
 TOKENS = 32
 QUESTION = "What is in this, and what is not? Tell me at some length, please."
 WIDE, TALL, OTHER = blotches(1, (200, 90)), blotches(2, (70, 150)), blotches(3, (200, 90))
+LARGE = blotches(4, (640, 360))  # Gemma's processor makes no crop that is less than 256 pixels a side
 CLIP = Clip([blotches(seed, (96, 64)) for seed in range(10, 14)])
 OPTIONS = {
     "do_image_splitting": {"do_image_splitting": False},
@@ -44,7 +48,8 @@ def cases(model_type):
     if "video" in family.modalities and model_type != "smolvlm":  # its processor drops images beside a video
         conversations.append([[first, CLIP, " and ", second, QUESTION]])
     options = [OPTIONS[name] for name in family.options if name in OPTIONS]
-    return [(each, {}) for each in conversations] + [(conversations[0], each) for each in options]
+    with_options = [([[LARGE if "do_pan_and_scan" in each else first, QUESTION]], each) for each in options]
+    return [(each, {}) for each in conversations] + with_options
 
 
 @pytest.fixture(scope="module")
@@ -77,6 +82,13 @@ def test_the_checkpoint_would_show_a_fault(model_type, expected):
     assert one.prompt == other.prompt
     assert (one.logprobs[0] - other.logprobs[0]).abs().max() > 0.05
     assert len(one.prompt) > 2 * WINDOW
+
+
+@pytest.mark.parametrize("model_type", [name for name, family in FAMILIES.items() if family.options])
+def test_each_cases_options_change_its_prompt(model_type, oracle):
+    inputs = oracle(model_type).inputs
+    for talk, options in (case for case in cases(model_type) if case[1]):
+        assert inputs(*talk, **options)["input_ids"].shape != inputs(*talk)["input_ids"].shape
 
 
 @pytest.mark.parametrize("pattern", PATTERNS, ids=str)

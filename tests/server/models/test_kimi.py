@@ -1,123 +1,79 @@
-import sys
-from types import SimpleNamespace
-from unittest.mock import Mock
+"""Kimi K3's media pads, on real requests. transformers has no K3, so tiny checkpoints carry its config fields."""
+
+import json
+import shutil
+from contextlib import closing
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from mmref.server.models.kimi import KimiPads, splice
+from mmref.errors import UserError
+from mmref.maintain.testbed.media import Clip, blotches
+from mmref.maintain.testbed.reference import Reference
+from tests.support.threaded import ThreadedServer
 
-ONE, TWO = {"image": "a"}, {"image": ["a", "b"]}
+ONE, TWO = [blotches(1), "What?"], ["Compare", blotches(1), " with ", blotches(2), "."]
+# What the checkpoint's template writes for an image, a pad token to write instead, and the text that replaces it.
+# As in K3, each pad is the very token that the image's embeddings later replace.
+GEMMA = "<start_of_image>", "<image_soft_token>", "An image: <start_of_image>"
+QWEN = "<|vision_start|><|image_pad|><|vision_end|>", "<|image_pad|>", "<|vision_start|><|image_pad|><|vision_end|>"
 
 
-def pads(encoding=(7, 8), unified=None, **config):
-    fields = {"model_type": "kimi_k3", "media_placeholder_token_id": 9, "image_placeholder": "<|image|>"} | config
-    return KimiPads(SimpleNamespace(**fields), Mock(**{"encode.return_value": encoding}), unified)
+@pytest.fixture
+def checkpoint(tiny, oracle, tmp_path_factory):
+    def checkpoint(model_type, written, k3=True, **fields):
+        """A copy whose template writes `written` for an image."""
+        original, pad, text = GEMMA if model_type == "gemma3" else QWEN
+        folder = shutil.copytree(tiny(model_type), tmp_path_factory.mktemp("k3") / "model")
+        template, config = folder / "chat_template.jinja", folder / "config.json"
+        template.write_text(template.read_text().replace(original, written))
+        pad_id = oracle(model_type).processor.tokenizer.convert_tokens_to_ids(pad)
+        own = {"media_placeholder_token_id": pad_id} | ({"image_placeholder": text} if k3 else {})
+        config.write_text(json.dumps(json.loads(config.read_text()) | own | fields))
+        return folder
+
+    return checkpoint
+
+
+@pytest.mark.parametrize(("model_type", "pattern", "forms"), [("gemma3", "E/P/D", GEMMA), ("qwen2_5_vl", "EPD", QWEN)])
+def test_pads_give_the_answer_of_a_template_that_writes_the_placeholder(model_type, pattern, forms, checkpoint):
+    _, pad, text = forms
+    native = Reference(checkpoint(model_type, text, k3=False))
+    videos = [[Clip([blotches(3), blotches(4)]), "What?"]] if model_type == "qwen2_5_vl" else []
+    with ThreadedServer(checkpoint(model_type, pad), pattern) as server:
+        for talk in (ONE, TWO, ["Only text."], *videos):
+            native.expect(talk).check(server.ask(talk))
+
+
+def test_a_prompt_that_has_no_pads_is_left_as_it_is(checkpoint, oracle):
+    with ThreadedServer(checkpoint("gemma3", GEMMA[0])) as server:
+        oracle("gemma3").expect(TWO).check(server.ask(TWO))
+
+
+def test_a_pad_that_a_user_types_stays_text(checkpoint, oracle):
+    tokenizer, typed = oracle("gemma3").processor.tokenizer, f"Is {GEMMA[1]} a tag?"
+    with ThreadedServer(checkpoint("gemma3", GEMMA[1])) as server:
+        plain, prompt = (server.ask([blotches(1), text])["prompt_token_ids"] for text in ("What?", typed))
+    assert typed in tokenizer.decode(prompt)
+    assert prompt.count(tokenizer.image_token_id) == plain.count(tokenizer.image_token_id) > 0
+
+
+def test_a_mismatch_is_refused_with_both_counts(checkpoint):
+    first_only = "{% if loop.first %}" + GEMMA[1] + "{% endif %}"
+    with ThreadedServer(checkpoint("gemma3", first_only)) as server:
+        assert "1 media pads for 2 images" in server.refusal([blotches(1), blotches(2), "What?"])
+        assert server.tokens(ONE)
 
 
 @pytest.mark.parametrize(
-    ("tokens", "media", "config", "result"),
+    ("fields", "cause"),
     [
-        ([1, 9, 2], ONE, {}, [1, 7, 8, 2]),
-        ([9, 5, 9], TWO, {}, [7, 8, 5, 7, 8]),
-        ([9, 9], {"image": ("a", "b")}, {}, [7, 8, 7, 8]),
-        ([1, 9, 2], {"vision_chunk": "a"}, {"use_unified_vision_chunk": True}, [1, 7, 8, 2]),
-        ([1, 9, 2], {"vision_chunk": ["a"]}, {"unified": True}, [1, 7, 8, 2]),
-        ([1, 9, 2], ONE, {"use_unified_vision_chunk": True, "unified": False}, [1, 7, 8, 2]),
-        ([9, 9], TWO, {"encoding": [9, 9]}, [9, 9, 9, 9]),
+        *(({"media_placeholder_token_id": pad}, "media_placeholder_token_id") for pad in (None, True, "9", 10**6)),
+        *(({"image_placeholder": text}, "image_placeholder") for text in (None, "", GEMMA[0] * 2)),
+        ({"k3": False}, "has places for 0 media items"),  # the pad's id is not enough to turn the swap on
     ],
+    ids=str,
 )
-def test_pads_are_replaced(tokens, media, config, result):
-    before = list(tokens)
-    assert pads(**config).expand(tokens, media) == result
-    assert tokens == before
-
-
-@pytest.mark.parametrize(
-    ("tokens", "media", "config"),
-    [
-        ([1, 9, 2], ONE, {"use_unified_vision_chunk": True}),
-        ([1, 9, 2], {"vision_chunk": "a"}, {}),
-        ([1, 7, 8, 2], TWO, {}),
-        ([1, 2], ONE, {}),
-        ([1, 9, 2], ONE, {"model_type": "qwen3_vl"}),
-        ([1, 9, 2], ONE, {"model_type": "kimi_k31"}),
-        *[
-            ([1, 9, 2], media, {"image_placeholder": ""})
-            for media in (None, {}, {"image": None}, {"image": []}, {"video": "a"})
-        ],
-    ],
-)
-def test_other_prompts_come_back_as_the_same_object(tokens, media, config):
-    assert pads(**config).expand(tokens, media) is tokens
-
-
-@pytest.mark.parametrize(
-    ("tokens", "media", "counts"), [([9], TWO, "1 .* 2"), ([9, 9], ONE, "2 .* 1"), ([7, 8, 9], TWO, "1 .* 2")]
-)
-def test_a_mismatch_names_both_counts(tokens, media, counts):
-    with pytest.raises(ValueError, match=counts):
-        pads().expand(tokens, media)
-
-
-@pytest.mark.parametrize("tokens", [[9], [1]])
-@pytest.mark.parametrize(
-    "fault",
-    [
-        *({"media_placeholder_token_id": pad} for pad in (None, True, "9")),
-        {"image_placeholder": ""},
-        {"encoding": []},
-        {"encoding": ["x"]},
-    ],
-)
-def test_invalid_metadata_is_an_error_every_time(tokens, fault):
-    expander = pads(**fault)
-    for _ in range(2):
-        with pytest.raises(ValueError, match="placeholder"):
-            expander.expand(tokens, ONE)
-
-
-def test_a_missing_config_or_a_failing_tokenizer_is_tried_again():
-    good, expander = pads(), KimiPads(None, None)
-    assert expander.expand([9], ONE) == [9]
-    expander.config = SimpleNamespace()
-    assert expander.expand([9], ONE) == [9]
-    expander.config = good.config
-    for tokenizer, error in [(None, RuntimeError), (Mock(**{"encode.side_effect": OSError}), OSError)] * 2:
-        expander.tokenizer = tokenizer
-        with pytest.raises(error):
-            expander.expand([9], ONE)
-    expander.tokenizer = good.tokenizer
-    assert expander.expand([9], ONE) == expander.expand([9], ONE) == [7, 8]
-    good.tokenizer.encode.assert_called_once_with("<|image|>", add_special_tokens=False)
-
-
-def test_another_model_is_remembered_and_its_tokenizer_left_alone():
-    expander = pads(model_type="qwen3_vl")
-    expander.expand([9], ONE)
-    expander.config.model_type = "kimi_k3"
-    assert expander.expand([9], ONE) == [9]
-    expander.tokenizer.encode.assert_not_called()
-
-
-def test_a_long_prompt_takes_no_python_step_for_each_token():
-    tokens, lines, expander = [1] * 49_999 + [9, 9] + [1] * 49_999, [], pads()
-
-    expander.expand([9], ONE)  # reads the mapping
-
-    def trace(*_):
-        lines.append(1)
-        return trace
-
-    previous = sys.gettrace()
-    sys.settrace(trace)
-    result = expander.expand(tokens, TWO)
-    sys.settrace(previous)
-    assert len(result) == 100_002
-    assert len(lines) < 100
-
-
-@given(st.lists(st.integers(0, 3)), st.lists(st.integers(0, 3)))
-def test_splice_equals_the_obvious_loop(tokens, replacement):
-    assert splice(tokens, 0, replacement) == [new for token in tokens for new in ([token] if token else replacement)]
+def test_a_faulty_config_stops_the_server_with_the_cause(fields, cause, checkpoint):
+    server = ThreadedServer(checkpoint("gemma3", GEMMA[1], **fields))
+    with closing(server), pytest.raises(UserError, match=cause), server:
+        pass

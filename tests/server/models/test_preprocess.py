@@ -47,6 +47,7 @@ def test_the_estimate_before_encoding_never_refuses_a_prompt_that_fits(model_typ
         "max_pixels": 5000,
         "min_pixels": 50000,
         "max_patches": 1,
+        "do_pan_and_scan": True,
     }
     for options in [{}, *({name: choices[name]} for name in checkpoint.family.options if name in choices)]:
         for size in [*SIZES, (640, 480), (200, 900)]:

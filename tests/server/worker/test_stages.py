@@ -93,20 +93,20 @@ def test_an_answer_that_ends_at_its_first_token(server, oracle):
 
 
 def test_a_generated_placeholder_is_plain_text(server, oracle):
-    pad = oracle("qwen2_5_vl").model.config.image_token_id
-    assert server.tokens(TALK, logit_bias={pad: 100}) == [pad] * 8
+    image_id = oracle("qwen2_5_vl").model.config.image_token_id
+    assert server.tokens(TALK, logit_bias={image_id: 100}) == [image_id] * 8
 
 
 @pytest.mark.parametrize("role", ["system", "user", "assistant", "tool"])
 @pytest.mark.parametrize(("model_type", "typed"), [("qwen2_5_vl", "<|image_pad|>"), ("smolvlm", "<image> <video>")])
 def test_a_typed_placeholder_stays_text(role, model_type, typed, tiny, oracle):
     reference = oracle(model_type)
-    tokenizer, pad = reference.processor.tokenizer, reference.model.config.image_token_id
+    tokenizer, image_id = reference.processor.tokenizer, reference.model.config.image_token_id
     with ThreadedServer(tiny(model_type)) as server:
         plain = server.ask(TALK)["prompt_token_ids"]
         text = f"see {typed}<end>"
         prompt = server.ask(messages=[{"role": role, "content": text}, *turns(TALK)])["prompt_token_ids"]
-    assert prompt.count(pad) == plain.count(pad)
+    assert prompt.count(image_id) == plain.count(image_id)
     assert text in tokenizer.decode(prompt, skip_special_tokens=True)
 
 

@@ -35,7 +35,7 @@ def write_token(keys: Any, values: Any, slot: int, key: Any, value: Any, size: i
     """Put one head's key and value for one token into that head's pages."""
     pair, token = per_word(key), slot % PAGE
     keys, values = keys + (slot - token) * size, values + (slot - token) * size
-    if newest:  # the page's empty slots get a weight of zero, which would not cancel an old NaN
+    if newest:  # clear the rest of the page: a NaN left there would survive its attention weight of zero
         for index in range((token // pair + 1) * pair * size, PAGE * size, LANES):
             store(values + index, splat(0.0))
         if (token + 1) % pair:
@@ -53,7 +53,7 @@ def write_token(keys: Any, values: Any, slot: int, key: Any, value: Any, size: i
 def _softmax(
     scores: Any, weights: Any, count: int, padded: int, scale: float, state: Any, sums: Any, size: int
 ) -> None:
-    """One row's weights for a block of keys. `state` is its maximum and sum so far, which `sums` is relative to."""
+    """One row's weights for a block of keys. Updates `state`, the running maximum and sum, and rescales `sums`."""
     for index in range(max(count, 0) // LANES * LANES, padded, LANES):
         store(scores + index, first_lanes(load(scores + index), count - index))
     tops = splat(state[0])

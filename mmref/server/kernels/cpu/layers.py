@@ -15,7 +15,7 @@ ROWS_PER_PRODUCT = 86 * ROWS  # at most, in one job of a matrix product
 ROWS_PER_PASS = 16  # in one job of anything else that goes row by row
 LOG2_E = math.log2(math.e)
 
-# What becomes of a product's result.
+# What `_multiply` does with its result.
 STORE, ADD, ACTIVATE, GATE = range(4)
 
 
@@ -48,7 +48,7 @@ class Weights(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """The arrays of a `Plan`, and RoPE's angles."""
+    """The arrays of an `AttentionPlan`, and RoPE's angles."""
 
     slots: Any
     visible: Any
@@ -81,7 +81,7 @@ def _multiply(
     _, panels, words, _, pair = linear.panels.shape
     block, panel = divmod(job, panels)
     blocks, tiles = -(-rows // ROWS_PER_PRODUCT), -(-rows // ROWS)
-    # Threads take runs of jobs by their number, so the blocks must be equal.
+    # Threads share out jobs by count and not by cost, so the blocks of rows are made equal in size.
     first, last = block * tiles // blocks * ROWS, min((block + 1) * tiles // blocks * ROWS, rows)
     right = (
         address(linear.panels[layer, panel]),
@@ -118,7 +118,7 @@ def _product(
 
 @kernel
 def _prepare_head(shape: LayerShape, source: Any, norm: Any, rotation: Any, output: Any) -> None:
-    """A query's or key's own norm and rotation, where the model has them."""
+    """Apply the per-head norm and RoPE to one query or key, where the model has them."""
     size, negated = shape.head_size, scratch(address(norm), TWO_HEADS)
     own, squares = negated + size, splat(0.0)
     for index in range(0, size, LANES):
@@ -142,7 +142,7 @@ def _prepare_head(shape: LayerShape, source: Any, norm: Any, rotation: Any, outp
 def _distribute(
     job: int, shape: LayerShape, batch: Batch, norms: Any, qkv: Any, width: int, queries: Any, pool: Any
 ) -> None:
-    """Send the projections on: keys and values to their pages, and queries to [KV head, token, member]."""
+    """Write keys and values to their pages, and lay queries out as [KV head, token, head within its group]."""
     size, group, tokens = shape.head_size, shape.heads // shape.kv_heads, len(batch.slots)
     key = scratch(qkv, MAX_HEAD_SIZE)
     for token in range(job * ROWS_PER_PASS, min((job + 1) * ROWS_PER_PASS, tokens)):

@@ -34,7 +34,7 @@ class VectorModel(models.PrimitiveModel):  # type: ignore[misc]
 
 
 def instruction(returns: Any) -> Callable[[Callable[..., Any]], Any]:
-    """Makes `write(builder, *values)` callable from a kernel. `returns` is a type, or derives one."""
+    """Makes `write(builder, *values)` callable from a kernel. `returns` is a type, or a function that gives one."""
 
     def decorate(write: Callable[..., Any]) -> Any:
         def typer(_: Any, *arguments: Any) -> Any:
@@ -116,7 +116,7 @@ def largest(builder: Any, vector: Any) -> Any:
 
 @instruction(VECTOR)
 def exp2(builder: Any, power: Any, destination: Any) -> Any:
-    """2 to the `power`, as precise as `destination`'s floats: a series for the fraction, scaled by the rest."""
+    """2 to the `power`, by a Taylor series of its fraction. The series is shorter if `destination` is bfloat16."""
     power = builder.select(builder.fcmp_ordered("<", power, FLOATS(-200.0)), FLOATS(-200.0), power)
     whole = call(builder, "llvm.roundeven.v16f32", FLOATS, power)
     fraction, terms = builder.fsub(power, whole), [1.0]
@@ -156,7 +156,7 @@ overload(operator.add)(
 
 @instruction(types.int64)
 def per_word(builder: Any, pointer: Any) -> Any:
-    """How many of its elements make 32 bits."""
+    """How many of the pointer's elements fit in a 32-bit word."""
     return I64(1 if pointer.type.pointee == F32 else 2)
 
 
@@ -184,7 +184,8 @@ def scratch(_: Any, like: Any, count: Any) -> Any:
 def in_parallel(typing: Any, jobs: Any, body: Any, arguments: Any) -> Any:
     """Calls `body(job, *arguments)` for each job.
 
-    A free thread takes a run of jobs, shorter as fewer are left. So it streams weights in order, yet all end together.
+    A free thread takes several consecutive jobs, so that it reads weights in order. It takes fewer as fewer are left,
+    so that all threads finish together.
     """
     body_signature = body.get_call_type(typing, (types.int64, *map(types.unliteral, arguments)), {})
 

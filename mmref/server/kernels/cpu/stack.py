@@ -14,7 +14,7 @@ from mmref.server.kernels.cpu.simd import LANES
 from mmref.server.kernels.cpu.tile import COLUMNS, ROWS
 from mmref.server.kernels.paged_attention import Segment, plan_attention
 
-KEPT_BYTES = 1 << 27  # of buffers between calls; a huge image's are given back
+KEPT_BYTES = 1 << 27  # working buffers up to this size are kept for the next call
 
 
 class Parts(NamedTuple):
@@ -70,7 +70,7 @@ def as_array(tensor: Tensor) -> Any:
 
 
 def _aligned(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """Zeros from NumPy, which asks for huge pages: streaming weights through small ones is bound by the TLB."""
+    """Zeros, allocated by NumPy because it asks for huge pages. With small pages, TLB misses slow the kernels."""
     size = math.prod(shape) * dtype.itemsize
     memory = np.zeros(size + 64, np.uint8)
     return torch.from_numpy(memory[-memory.ctypes.data % 64 :][:size]).view(dtype).view(shape)
@@ -82,7 +82,10 @@ def _pad(tensor: Tensor, rows: int) -> Tensor:
 
 
 def pack_linear(layers: list[list[Any]], interleave: bool = False, inputs: int | None = None) -> Linear:
-    """Each layer's projections become one: side by side, or 32 columns of each in turn. `inputs` pads with zeros."""
+    """Join each layer's projections into one matrix, in the order in which `tile` reads it.
+
+    They lie side by side, or with `interleave` take turns of 32 columns. Zeros pad the inputs up to `inputs`.
+    """
 
     def join(tensors: list[Tensor]) -> Tensor:
         if interleave:

@@ -17,7 +17,7 @@ from mmref.server.frontend.responses import ChatCompletion
 
 logger = logging.getLogger(__name__)
 
-# The frontend takes a long silence for a cut link. It does not pass this chunk on to the client.
+# Dynamo's frontend treats a long silence as a lost connection, so this is sent meanwhile. Clients never see it.
 KEEP_ALIVE = {"id": "", "object": "chat.completion.chunk", "created": 0, "model": "", "choices": []}
 KEEP_ALIVE_SECONDS = 4.0
 

@@ -34,11 +34,11 @@ class DynamoRuntime(Router[Member]):
         tokenizer = local.worker.preprocessor.checkpoint.tokenizer.backend_tokenizer
         self.info = replace(local.info, tokenizer=tokenizer.to_str())
 
-    def choose(self, stage: str, key: str | None = None) -> Member:
-        """Rendezvous hashing: all prefill workers pick the same encoder for an item, and a change moves few items."""
+    def choose(self, stage: str, content_hash: str | None = None) -> Member:
+        """Rendezvous hashing: all prefill workers pick one encoder for an item, and few items move if one leaves."""
         if stage == "E" and (encoders := self.candidates(stage)):
-            return max(encoders, key=lambda encoder: hashlib.sha256(f"{encoder.name} {key}".encode()).digest())
-        return super().choose(stage, key)
+            return max(encoders, key=lambda each: hashlib.sha256(f"{each.name} {content_hash}".encode()).digest())
+        return super().choose(stage, content_hash)
 
     async def until_complete(self) -> None:
         for stage in "EPD" if self.multimodal else "PD":
@@ -50,7 +50,7 @@ class DynamoRuntime(Router[Member]):
             await warm_up(self, self.local.info, self.multimodal)
 
     async def follow(self, stage: str, client: Client) -> None:
-        """Keep a member for each instance. One that has left finishes its calls, and gets no new ones."""
+        """Track the workers that discovery lists for a stage. One that leaves finishes its calls, and gets no more."""
         kept: dict[Remote, asyncio.Task[None]] = {}
         async with asyncio.TaskGroup() as group:
             while True:
@@ -96,7 +96,7 @@ class DynamoRuntime(Router[Member]):
             if not (remote.info and router.candidates("D")):
                 await asyncio.sleep(POLL_SECONDS)
                 continue
-            # A decode worker is tried with text where it can be, so that it does not wait for an encoder.
+            # Unless this worker encodes, a decode worker is warmed up with text, so that it needs no encoder.
             await warm_up(router, self.local.info, self.multimodal and "E" in remote.stages + self.local.stages)
             remote.ready = True
         logger.info("worker %s has joined", remote.name)

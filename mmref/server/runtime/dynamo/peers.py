@@ -20,7 +20,7 @@ Frame = dict[str, Any]
 
 
 class Watch(m.Message, frozen=True):
-    """Answered by `ModelInfo`, then by a `Status` at each heartbeat. A cut link shows only as silence."""
+    """Answered by `ModelInfo`, then by a `Status` at each heartbeat. Silence is the only sign of a lost connection."""
 
 
 Outcome = m.Reply | Failed | None  # None ends the replies: a stream that stops without it was cut short
@@ -47,7 +47,7 @@ class Member:
                 async for reply in replies:
                     yield reply
         except RequestError as error:
-            raise Failed.of(error).error() from None  # tells a lost worker from a bad request
+            raise Failed.of(error).error() from None  # a 502 or 504 becomes `WorkerLost`, which is retried
         finally:
             self.load -= counted
 

@@ -45,11 +45,11 @@ class Place:
 
 
 class Expelled(Exception):
-    """Dynamo's runtime has stopped, as it does when its lease in etcd has run out. A process gets only one."""
+    """Dynamo's runtime has stopped, as when its lease in etcd runs out. Only a new process can start another."""
 
 
 class DynamoProcess:
-    """`settings.model` is a folder by now, and `settings.served_model_name` is set."""
+    """`settings.model` must be a folder, and `settings.served_model_name` must be set."""
 
     def __init__(self, settings: Settings, place: Place, worker: Worker) -> None:
         self.settings = settings
@@ -72,7 +72,7 @@ class DynamoProcess:
         )
 
     def _endpoint(self, stage: str) -> Endpoint:
-        """Workers with other weights would give wrong answers without an error, so they never find each other."""
+        """The name includes the checkpoint's hash, because workers with different weights must not find each other."""
         component = "backend" if stage == "P" else f"{STAGES[stage]}-{self.checkpoint}"
         return self.runtime.endpoint(f"{self.place.namespace}.{component}.generate")
 
@@ -94,7 +94,7 @@ class DynamoProcess:
         raise Expelled
 
     async def _register(self) -> None:
-        """To the frontend this worker is a whole model that takes text.
+        """Register with Dynamo's frontend as a whole model that takes text, so that it forwards the client's request.
 
         A worker that takes tokens would never see `input_audio` or `logit_bias`, and could not tell a control token
         that a user typed from one that the template wrote.
@@ -132,11 +132,11 @@ class DynamoProcess:
                 await asyncio.sleep(POLL_SECONDS)
             await asyncio.sleep(POLL_SECONDS)  # the last replies are still on their way
 
-        async def leave(patiently: bool) -> None:
+        async def leave(graceful: bool) -> None:
             await self.endpoint.unregister_endpoint_instance()
-            if patiently:
+            if graceful:
                 await drain()
 
-        patiently = await signals.get() == signal.SIGTERM
-        limit = self.settings.request_timeout if patiently else GRACE_SECONDS
-        await race(leave(patiently), asyncio.sleep(limit), signals.get())
+        graceful = await signals.get() == signal.SIGTERM
+        limit = self.settings.request_timeout if graceful else GRACE_SECONDS
+        await race(leave(graceful), asyncio.sleep(limit), signals.get())

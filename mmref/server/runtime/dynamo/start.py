@@ -24,7 +24,7 @@ DEFAULTS = WORKER_ENVIRONMENT | {
 
 def start(options: dict[str, Any], stages: str, namespace: str, discovery_backend: str, peer_timeout: float) -> None:
     os.environ.update(DEFAULTS | dict(os.environ))
-    # This is for the frontend. Here it would also cut off a call to an encoder that is merely busy.
+    # This timeout is meant for Dynamo's frontend. In a worker it would cut off a call to an encoder that is only busy.
     os.environ.pop("DYN_HTTP_BACKEND_STREAM_TIMEOUT_SECS", None)
     gc.disable()  # importing transformers makes a million objects that never die
     from mmref.families import check_options

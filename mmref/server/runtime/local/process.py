@@ -47,7 +47,7 @@ class WorkerProcess:
             env=WORKER_ENVIRONMENT | dict(os.environ),
             stdin=asyncio.subprocess.DEVNULL,
             stdout=sys.__stderr__,
-            start_new_session=True,  # a signal to our group is ours to act on, so that requests can drain
+            start_new_session=True,  # so that a signal to the frontend's group does not cut its requests short
         )
 
     async def stop(self, reason: str, status: int) -> None:

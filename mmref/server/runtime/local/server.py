@@ -30,7 +30,7 @@ LINGER_SECONDS = 5.0  # at shutdown, for clients to finish sending or reading on
 class HttpServer(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """Signals are the caller's: it has workers to stop too."""
+        """Leave signals to the caller, which has workers to stop too."""
         yield
 
 
@@ -55,7 +55,7 @@ class LocalServer:
         admission = Admission(settings.max_requests)
         self.pipeline = Pipeline(settings, self.supervisor, admission, Metrics(admission, self.supervisor.workers))
         app = create_app(self.pipeline, self.supervisor, api_key)
-        # Keep-alive outlasts clients' and proxies' own, or they may send a request just as we close.
+        # Idle connections stay open longer than clients and proxies keep them, so none is closed just as it is reused.
         config = uvicorn.Config(
             app, lifespan="off", ws="none", log_config=None, access_log=False, timeout_keep_alive=75
         )
@@ -63,7 +63,7 @@ class LocalServer:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        """Ready within the block. Leaving it normally lets requests finish; an error or a cancellation does not."""
+        """The server is ready inside the block. On leaving it, requests may finish, unless an exception ended it."""
         with suppress(ValueError):  # each connection and each open transfer is a file
             resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
         serving, watching = asyncio.create_task(self.http.serve([self.socket])), None

@@ -18,7 +18,7 @@ from mmref.tasks import gather, race
 logger = logging.getLogger(__name__)
 
 REPORT_SECONDS = 1.0
-FIRST_DELAY, LONGEST_DELAY = 0.25, 30.0  # before a restart; it doubles with each death that follows soon after another
+FIRST_DELAY, LONGEST_DELAY = 0.25, 30.0  # seconds before a restart; the delay doubles while a worker keeps dying
 LOAD_TIMEOUTS = 10  # a restart may take this many stall timeouts
 
 
@@ -54,10 +54,10 @@ class Supervisor:
         return info
 
     async def start(self) -> None:
-        """Any failure here is the user's to fix, so nothing is tried twice."""
+        """Load and warm up every worker. A failure at start-up needs the user's attention, so it is not retried."""
         try:
             await gather(map(self._load, self.workers))
-            # One route for each replica of the largest group takes in every worker.
+            # Send as many warmup requests as the largest group has replicas, so that every worker gets one.
             groups = [[w for w in self.workers if w.stages == group.stages] for group in self.settings.topology.groups]
             for replica in range(max(map(len, groups))):
                 await self._warm_up([group[replica % len(group)] for group in groups])
@@ -73,7 +73,7 @@ class Supervisor:
         await gather(worker.stop("was shut down", 503) for worker in self.workers)
 
     async def refresh(self) -> None:
-        """Ask each worker for its figures. One that is slow to answer keeps its last."""
+        """Ask each worker for its figures. If one is slow to answer, its previous figures stay."""
 
         async def report(worker: WorkerProcess) -> None:
             with suppress(RequestError, TimeoutError):

@@ -6,7 +6,7 @@ The socket is one of a pair, so no other process can reach it, and each side see
 import asyncio
 import itertools
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
-from contextlib import aclosing, suppress
+from contextlib import aclosing, closing, suppress
 
 import msgspec
 
@@ -47,7 +47,7 @@ class Connection:
 
     async def call(self, call: m.Call) -> AsyncGenerator[m.Reply]:
         number = next(self._numbers)
-        _send(self._writer, number, call)  # a call that cannot be encoded fails here, and is never hung up
+        _send(self._writer, number, call)  # before `try`, so that a call that was never sent is not hung up
         del call
         replies = self._calls[number] = asyncio.Queue()
         try:
@@ -94,10 +94,11 @@ async def answer_calls(
         except Exception as error:
             _send(writer, number, Failed.of(error))
 
-    async for frame in _frames(reader):
-        number, call = CALLS.decode(frame)
-        if call is None:
-            tasks.pop(number).cancel()
-        else:
-            tasks[number] = asyncio.create_task(answer(number, handle(call)))
-        del frame, call
+    with closing(writer):
+        async for frame in _frames(reader):
+            number, call = CALLS.decode(frame)
+            if call is None:
+                tasks.pop(number).cancel()
+            else:
+                tasks[number] = asyncio.create_task(answer(number, handle(call)))
+            del frame, call

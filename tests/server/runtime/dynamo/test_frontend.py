@@ -67,10 +67,10 @@ def test_options_reach_the_worker(client, oracle):
 
 
 def test_a_typed_placeholder_stays_text(client, oracle):
-    pad = oracle("smolvlm").processor.image_token_id
-    pads = client.ask(TALK)["prompt_token_ids"].count(pad)
-    assert client.ask([blotches(1), "Is <image> a tag?"])["prompt_token_ids"].count(pad) == pads
-    assert pad not in client.ask(["Is <image> a tag?"])["prompt_token_ids"]
+    image_id = oracle("smolvlm").processor.image_token_id
+    rows = client.ask(TALK)["prompt_token_ids"].count(image_id)
+    assert client.ask([blotches(1), "Is <image> a tag?"])["prompt_token_ids"].count(image_id) == rows
+    assert image_id not in client.ask(["Is <image> a tag?"])["prompt_token_ids"]
 
 
 def test_a_typed_control_token_stays_text(client, oracle):
