@@ -131,10 +131,11 @@ def sweep(
 
     # Whatever the traffic holds is verified too.
     sample = replayed or traffic.requests(100, Random(seed))
-    kinds = {item.kind for request in sample for item in request.items} - {"image"}
-    kinds_of_probe = [*kinds, *["text-only"] * (not all(request.items for request in sample))]
+    kinds = {item.kind for request in sample for item in request.items}
+    usual = ["baseline"] if kinds == {"audio"} else USUAL_PROBES  # the rest send images, which the model may not take
+    kinds_of_probe = [*kinds - {"image"}, *["text-only"] * (not all(request.items for request in sample))]
     asked = [*(probes or ()), *["urls"] * bool(media_host), *["embeddings"] * bool(embeddings)]
-    names = [probe.name for probe in select([] if "all" in asked else [*USUAL_PROBES, *kinds_of_probe, *asked])]
+    names = [probe.name for probe in select([] if "all" in asked else [*usual, *kinds_of_probe, *asked])]
     pair = launch.embeddings(embeddings)
 
     def session(endpoint: Endpoint) -> Session:

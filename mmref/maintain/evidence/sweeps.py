@@ -22,7 +22,7 @@ URLS = ("--media-host", "127.0.0.1")
 # The tiny Qwen2.5-VL takes no audio, and the engines take no embeddings in mmref's format. Token 2 ends its answers.
 VISUAL = ",".join(probe.name for probe in select(skip=["audio", "embeddings"]))
 EVERY_PROBE = ("--probes", VISUAL, "--eos-token-id", "2")
-VIDEO, AUDIO = ("--probes", "video"), ("--probes", "audio")
+VIDEO, AUDIO = ("--probes", "video"), ("--workload", "audio")
 OWN_FLAGS = ("--extra", "--dtype float32 --allowed-media-host 127.0.0.1")
 OWN_VIDEO = (*OWN_FLAGS, *SMALL_MEDIA, *URLS, *VIDEO)
 

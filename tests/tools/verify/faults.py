@@ -410,6 +410,11 @@ def rewrite_sounds(body, change):
     return body
 
 
+@caught_by("audio", "audio_url works", "hearing")
+def drops_input_audio(body, forward, memory):
+    return forward(remove(body, parts(body, "input_audio")))
+
+
 @caught_by("audio", "48 kHz", "hearing")
 def does_not_resample(body, forward, memory):
     return forward(rewrite_sounds(body, lambda samples, rate: (samples, 16000)))

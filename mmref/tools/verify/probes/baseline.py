@@ -5,7 +5,7 @@ from contextlib import suppress
 from mmref.tools import media
 from mmref.tools.endpoint import Body
 from mmref.tools.verify.answers import IDENTICAL, Answer, drift_at, gap, tolerance
-from mmref.tools.verify.probes.clips import FPS, FRAME, LISTEN, WATCH
+from mmref.tools.verify.probes.clips import FPS, FRAME, LISTEN, WATCH, as_url
 from mmref.tools.verify.report import Reference
 from mmref.tools.verify.session import (
     DESCRIBE,
@@ -24,7 +24,7 @@ LENGTH = 32
 async def record(s: Session) -> Reference:
     """The answers that another deployment should match. What this one refuses is left out."""
     if s.compared:
-        with suppress(Untestable):  # a model for audio takes no images
+        with suppress(Failure, Untestable):  # a model for audio takes no images, and some engines say so with a 500
             await s.control()
         cards = media.cards(s.random, 3)
     else:
@@ -50,6 +50,7 @@ async def record(s: Session) -> Reference:
             media.tune([s.random.uniform(200, 1200) for _ in range(4)], 16000), 16000, "four notes"
         )
         bodies["audio"] = s.body(notes, LISTEN, max_tokens=LENGTH // 2)
+        bodies["audio: as a URL"] = s.body(as_url(notes), LISTEN, max_tokens=LENGTH // 2)
     answers = {name: await s.send(body) for name, body in bodies.items()}
     return Reference(s.endpoint.owner, s.noise, {k: v for k, v in answers.items() if not v.reply.error})
 
@@ -58,7 +59,7 @@ async def baseline(s: Session) -> str:
     if s.baseline is None:
         s.reference = await record(s)
         raise Untestable("needs --baseline; this run's --json or --save can be one")
-    with suppress(Untestable):  # an endpoint that refuses images fails below
+    with suppress(Failure, Untestable):  # an endpoint that refuses images fails below
         await s.control()
     if s.baseline.noise > TOO_NOISY:
         raise Untestable("the baseline's own answers vary too much from run to run")

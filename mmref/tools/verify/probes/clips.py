@@ -56,7 +56,7 @@ def _still(card: Card, codec: str = "H.264") -> Part:
 async def _calibrate(s: Session) -> None:
     try:
         await s.control()
-    except Untestable:
+    except (Failure, Untestable):
         return  # without images, the least tolerance has to do
 
 
@@ -105,26 +105,46 @@ async def long_video(s: Session) -> str:
     raise Untestable("a brief event moves this model's answer no more than noise does")
 
 
+def as_url(part: Part) -> Part:
+    """The same audio in an `audio_url` part, which is the only kind that Dynamo's frontend passes on."""
+    audio = part["input_audio"]
+    return Part("audio_url", {"url": f"data:audio/{audio['format']};base64,{audio['data']}"}, f"{part.label}, as a URL")
+
+
 async def audio(s: Session) -> str:
     await _calibrate(s)
     low, high = ([s.random.uniform(pitch, 1.5 * pitch) for _ in range(4)] for pitch in (150, 1200))
-    first, cost = await _first(s, "audio", media.audio_part(media.tune(high, 16000), 16000, "high notes"), LISTEN)
-    second = await s.ask(media.audio_part(media.tune(low, 16000), 16000, "low notes"), LISTEN)
+    by_url = False
+
+    def part(samples: media.Samples, rate: int, shows: str, format: str = "wav") -> Part:
+        made = media.audio_part(samples, rate, shows, format)
+        return as_url(made) if by_url else made
+
+    try:
+        first, cost = await _first(s, "audio", part(media.tune(high, 16000), 16000, "high notes"), LISTEN)
+    except Failure as dropped:
+        by_url = True
+        try:
+            first, cost = await _first(s, "audio", part(media.tune(high, 16000), 16000, "high notes"), LISTEN)
+        except Untestable:
+            raise dropped from None
+        s.tally.failures.append(Failure(f"as input_audio, {dropped.problem}; audio_url works", *dropped.answers))
+    second = await s.ask(part(media.tune(low, 16000), 16000, "low notes"), LISTEN)
     await s.expect_change(first, second, "changing the audio")
     s.tally.checked.append("16 kHz WAV")
 
     for rate, format in ((44100, "wav"), (48000, "wav"), (44100, "mp3")):
         with s.case(f"{rate / 1000:g} kHz stereo {format.upper()}"):
             samples = media.tune(high, rate)
-            answer = await s.ask(media.audio_part(samples.repeat(2, 0), rate, "high notes", format), LISTEN)
+            answer = await s.ask(part(samples.repeat(2, 0), rate, "high notes", format), LISTEN)
             _expect_length(first, answer, cost)
             if s.differ(first, answer):  # a model that pads every clip to one length shows nothing in its count
-                slowed = await s.ask(media.audio_part(samples, 16000, "the same samples, slowed"), LISTEN)
+                slowed = await s.ask(part(samples, 16000, "the same samples, slowed"), LISTEN)
                 if not s.differ(slowed, answer) and 2 * _distance(slowed, answer) < _distance(first, answer):
                     raise Failure("the answer is that for the audio slowed down", first, slowed, answer)
 
     with s.case("the right channel"):
         sides = [np.pad(media.tune(notes, 16000), ((1, 0), (0, 0))) for notes in (high, low)]
-        one, other = [await s.ask(media.audio_part(side, 16000, "notes on the right only"), LISTEN) for side in sides]
+        one, other = [await s.ask(part(side, 16000, "notes on the right only"), LISTEN) for side in sides]
         await s.expect_change(one, other, "changing it")
     return f"{', '.join(s.tally.checked)}; 2 s cost {cost:,} tokens"
