@@ -1,3 +1,4 @@
+import json
 import re
 
 import pytest
@@ -23,6 +24,14 @@ def test_site_builds_without_warnings(built):
 
 def test_every_link_arrives_and_nothing_loads_from_elsewhere(site):
     assert list(broken_links(site)) == []
+
+
+@pytest.mark.parametrize(("stem", "page"), [("ttft", "multimodal/choosing"), ("imag", "multimodal/index")])
+def test_a_search_ranks_the_right_page_high(site, stem, page):
+    """Search puts pages with the word in a heading before all those that only mention it."""
+    index = json.loads((site / "searchindex.js").read_text().removeprefix("Search.setIndex(").removesuffix(")"))
+    found = index["titleterms"][stem]
+    assert index["docnames"].index(page) in (found if isinstance(found, list) else [found])
 
 
 @pytest.mark.parametrize(("old", "new"), OLD_ADDRESSES.items())

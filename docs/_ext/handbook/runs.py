@@ -54,7 +54,7 @@ def probe_failures() -> str:
         for probe in run.failed_probes:
             groups.setdefault((probe, cause(run, probe)), []).append(run)
     entries = [
-        f"{_probe_link(probe)}\n: {why}\n: [{_happened(runs[0].layout.probes[probe])}]{{.citation}}"
+        f"{_probe_link(probe)}\n: {why}\n: [Seen: {_happened(runs[0].layout.probes[probe])}]{{.citation}}"
         f"\n: In {'; '.join(map(run_link, runs))}."
         for (probe, why), runs in sorted(groups.items(), key=lambda group: group[0])
     ]
@@ -76,7 +76,7 @@ def machine_and_weights(record: Record) -> str:
 
 
 def cause(run: RecordedRun, probe: str) -> str:
-    usual = f"The cause has not been found. The usual one: {run.layout.probes[probe].likely_cause}"
+    usual = f"Likely cause, not confirmed: {run.layout.probes[probe].likely_cause}"
     return literal_with_code(run.note(probe)) or literal(usual)
 
 
@@ -84,7 +84,8 @@ def _entry(run: RecordedRun, cells: list[Cell]) -> str:
     setup, layout = run.record.setup, run.layout
     title = f"{BACKENDS[setup.backend].title}{' without Dynamo' * run.standalone}, {layout.name}"
     own = [cell for cell in cells if cell.run and cell.run.anchor == run.anchor]
-    lines = [*_failures(run, own), *_facts(run)]
+    who_and_where, *details = _facts(run)
+    lines = [who_and_where, *_failures(run, own), *(f"[{each}]{{.citation}}" for each in details)]
     if own:
         lines += [f"Evidence for {'; '.join(f'[{cell.claim}](#{cell.anchor})' for cell in own)}."]
     return "\n: ".join([f"[{literal(title)}]{{#{run.anchor}}}{OUTCOMES[layout.status]}", *lines])
@@ -97,7 +98,7 @@ def _failures(run: RecordedRun, cells: list[Cell]) -> Iterator[str]:
     shown = {probe for cell in cells for probe in cell.faults}
     for probe in sorted(run.failed_probes, key=lambda name: name not in shown):
         happened = _happened(run.layout.probes[probe])
-        yield f"**{_probe_link(probe)} failed.** {cause(run, probe)} [{happened}]{{.citation}}"
+        yield f"**{_probe_link(probe)} failed.** {cause(run, probe)} [Seen: {happened}]{{.citation}}"
 
 
 def _facts(run: RecordedRun) -> Iterator[str]:
