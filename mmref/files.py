@@ -1,6 +1,7 @@
-"""Writing a file so that a failure leaves the old one as it was."""
+"""Reading a user's JSON file, and writing a file so that a failure leaves the old one as it was."""
 
 import errno
+import json
 import os
 import shutil
 import stat
@@ -10,8 +11,23 @@ from pathlib import Path
 
 from mmref.errors import UserError
 
+FILE_BYTES = 2 << 30
 # The folder is read-only, the file has another owner, or it is a mount point, as in a container.
 NOT_REPLACEABLE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.EBUSY)
+
+
+def read_text(path: Path) -> str:
+    """JSON text in any of the encodings that editors and PowerShell save it in."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(FILE_BYTES + 1) if path.stat().st_size <= FILE_BYTES else None
+        if data is None or len(data) > FILE_BYTES:
+            raise UserError(f"{path} is larger than {FILE_BYTES >> 20} MiB")
+        return data.decode(json.detect_encoding(data))
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeError:
+        raise UserError(f"{path} is not UTF-8 text") from None
 
 
 def write_whole(path: Path, data: bytes) -> None:

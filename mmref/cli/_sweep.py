@@ -171,8 +171,9 @@ def _planner(job: Sweep, chooser: Chooser, calibration: BenchReport | None = Non
     if not job.load:
         raise UserError("there is no traffic to plan for")
     model, bench = find_model(chooser.base.model, chooser.processor), job.load.bench
-    backend = setup.backend.removesuffix("-dynamo")
-    return Planner(model, cluster, bench.workload, setup.targets, backend, bench.trace, calibration, chooser.processor)
+    return Planner(
+        model, cluster, bench.workload, setup.targets, setup.backend, bench.trace, calibration, chooser.processor
+    )
 
 
 def _predict(job: Sweep, chooser: Chooser) -> None:

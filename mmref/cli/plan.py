@@ -50,18 +50,24 @@ def plan(
 
     from mmref.cli._common import processor_options
     from mmref.cli._model import find_model
-    from mmref.tools.bench.trace import read_trace
     from mmref.tools.bench.workload import Targets
     from mmref.tools.plan import show
     from mmref.tools.plan.hardware import Cluster
     from mmref.tools.plan.plan import Planner
-    from mmref.tools.sweep.record import read_calibration
 
     media = {"images": images, "video_seconds": video_seconds, "audio_seconds": audio_seconds, "reuse": reuse}
     text = {"prompt_tokens": prompt_tokens, "output_tokens": output_tokens, "text_share": text_share}
     traffic = t.traffic(workload, image_size, video_size, trace, **media, **text)
     cluster, options = Cluster.parse(*gpus), processor_options(mm_processor_kwargs)
-    measured = read_calibration(calibration) if calibration else None
+    measured = replayed = None
+    if calibration:  # these two import the media libraries and the HTTP client, which most plans do without
+        from mmref.tools.sweep.record import read_calibration
+
+        measured = read_calibration(calibration)
+    if trace:
+        from mmref.tools.bench.trace import read_trace
+
+        replayed = read_trace(trace, traffic.output_tokens, count_all=True)
     if measured and not options:
         options = processor_options(
             msgspec.json.encode(measured.runs[0].options.get("mm_processor_kwargs", {})).decode()
@@ -72,7 +78,7 @@ def plan(
         traffic,
         t.targets(first_token_ms, per_token_ms, Targets()),
         backend or ("mmref" if cluster.gpu.name == "CPU" else "vllm"),
-        read_trace(trace, traffic.output_tokens, count_all=True) if trace else None,
+        replayed,
         measured,
         options,
         seed,

@@ -43,7 +43,7 @@ def verify(
     from mmref.tools.endpoint import connect
     from mmref.tools.verify import show
     from mmref.tools.verify.probes import select
-    from mmref.tools.verify.report import Reference, VerifyReport, read_reference
+    from mmref.tools.verify.report import BaselineAnswers, VerifyReport, read_reference
     from mmref.tools.verify.run import live_reference, run
     from mmref.tools.verify.session import Session
 
@@ -61,7 +61,7 @@ def verify(
 
     errors = Errors(stderr=True, highlight=False, markup=False, emoji=False)
 
-    async def trusted(source: str) -> Reference:
+    async def trusted(source: str) -> BaselineAnswers:
         if not re.match(r"https?://|[\w.-]+:\d+(/|$)", source.strip(), re.IGNORECASE):
             return read_reference(Path(source))
         async with connect(source, baseline_api_key or api_key, model, timeout) as endpoint:

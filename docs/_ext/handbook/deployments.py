@@ -6,7 +6,7 @@ import yaml
 
 from handbook.diagram import flow_svg, pattern_svg
 from handbook.markdown import code, html, prose, table
-from mmref.tools.catalogue import BACKENDS, PITFALLS, Worker, cited_symbols
+from mmref.tools.catalogue import BACKENDS, PITFALLS, WorkerRole, cited_symbols
 from mmref.topology import Pattern
 
 
@@ -24,7 +24,7 @@ def deployment(backend: str, name: str) -> str:
     return "\n\n".join([table(["Worker", "Flags"], rows, "workers"), html(flow_svg(chosen)), script])
 
 
-def _settings(worker: Worker) -> str:
+def _settings(worker: WorkerRole) -> str:
     flags = code(*(shlex.join(flag.argv) for flag in worker.flags), between=" ")
     engine = yaml.safe_dump(worker.engine, default_flow_style=True, width=1000).strip()[1:-1]
     return f"{flags} Engine YAML: {code(engine)}" if engine else flags

@@ -23,7 +23,7 @@ from typer.main import get_command
 from mmref.maintain.snapshots import symbols
 from mmref.maintain.snapshots.environments import Environment, engines_of, environments
 from mmref.tools.catalogue import snapshots
-from mmref.tools.catalogue.snapshots import Parser, ParserFlag, Record
+from mmref.tools.catalogue.snapshots import Parser, ParserFlag, SnapshotFile
 from mmref.tools.catalogue.snapshots.old import DYNAMO, OLD, SGLANG_ALONE, VLLM_ALONE
 
 REPOSITORY = Path(__file__).parents[3]
@@ -32,7 +32,7 @@ TABLES = "<!-- From here on, `python -m mmref.maintain.snapshots mmref` writes t
 FATES = {"removed": "unknown", "raises": "refused", "ignored": "ignored", "legacy": "still works"}
 
 
-def own_record() -> Record:
+def own_record() -> SnapshotFile:
     from mmref.cli import app
     from mmref.dynamo import app as worker
 
@@ -42,7 +42,7 @@ def own_record() -> Record:
     commands["mmref.dynamo"] = get_command(worker)
     flags = [(*map(_own_flag, command.params), ParserFlag(("--help",), 0)) for command in commands.values()]
     indexes: dict[str, tuple[int, ...]] = {name: (index,) for index, name in enumerate(commands)}
-    return Record(snapshots.OWN, indexes, tuple(Parser("click", False, each) for each in flags))
+    return SnapshotFile(snapshots.OWN, indexes, tuple(Parser("click", False, each) for each in flags))
 
 
 def _own_flag(parameter: typing.Any) -> ParserFlag:
@@ -66,7 +66,7 @@ def _own_flag(parameter: typing.Any) -> ParserFlag:
     )
 
 
-def record_of(environment: Environment) -> Record:
+def record_of(environment: Environment) -> SnapshotFile:
     described = environment.probe()
     parsers: list[object] = []
     commands = {}
@@ -81,7 +81,7 @@ def record_of(environment: Environment) -> Record:
         "removed_variables": described["removed_variables"],
         "diffusion_flags": _diffusion_flags(environment),
     }
-    return msgspec.convert(record, Record)
+    return msgspec.convert(record, SnapshotFile)
 
 
 def _variables(environment: Environment) -> list[str]:
@@ -105,7 +105,7 @@ def _diffusion_flags(environment: Environment) -> list[str]:
     return sorted({name for path in sources for name in re.findall(r'^\s+"(--[a-z0-9-]+)",$', path.read_text(), re.M)})
 
 
-def as_text(record: Record) -> str:
+def as_text(record: SnapshotFile) -> str:
     """JSON with a line for each flag, so that a diff reads as a list of changes."""
     plain = msgspec.to_builtins(record)
     flags = []
@@ -116,7 +116,7 @@ def as_text(record: Record) -> str:
     return re.sub('"<flag>"', lambda _: next(lines), json.dumps(plain, indent=1)) + "\n"
 
 
-def _save(record: Record) -> None:
+def _save(record: SnapshotFile) -> None:
     snapshots.file_of(record.releases).write_text(as_text(record))
 
 

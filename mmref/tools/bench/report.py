@@ -10,7 +10,7 @@ import numpy as np
 from msgspec import Meta, Struct
 
 from mmref.errors import UserError
-from mmref.tools.bench.trace import read_text
+from mmref.files import read_text
 from mmref.tools.bench.workload import Item, Targets
 
 

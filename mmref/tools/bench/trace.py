@@ -1,7 +1,6 @@
 """Requests replayed from a JSONL file, which holds one chat request a line."""
 
 import base64
-import json
 from pathlib import Path
 from typing import Annotated, Any
 from urllib.parse import urlsplit
@@ -13,11 +12,10 @@ from msgspec.structs import replace
 
 from mmref.errors import UserError
 from mmref.families import Modality
-from mmref.limits import MIB
+from mmref.files import read_text
 from mmref.tools.bench.content import Part, from_file, measured
 from mmref.tools.bench.workload import Item, TrafficRequest
 
-FILE_BYTES = 2048 * MIB
 BYTES_PER_TOKEN = 4
 KINDS: dict[str, Modality] = {"image_url": "image", "video_url": "video", "audio_url": "audio"}
 TEXTS = ("text", "input_text", "output_text", "refusal", "thinking")
@@ -53,20 +51,6 @@ class _Line(Struct):
     max_tokens: Count | None = None
     max_completion_tokens: Count | None = None
     timestamp: Annotated[float, Meta(ge=0, le=1e11)] | None = None
-
-
-def read_text(path: Path) -> str:
-    """JSON text in any of the encodings that editors and PowerShell save it in."""
-    try:
-        with path.open("rb") as file:
-            data = file.read(FILE_BYTES + 1) if path.stat().st_size <= FILE_BYTES else None
-        if data is None or len(data) > FILE_BYTES:
-            raise UserError(f"{path} is larger than {FILE_BYTES // MIB} MiB")
-        return data.decode(json.detect_encoding(data))
-    except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeError:
-        raise UserError(f"{path} is not UTF-8 text") from None
 
 
 def read_trace(path: Path, output_tokens: int, count_all: bool = False) -> list[TrafficRequest]:

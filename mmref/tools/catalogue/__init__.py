@@ -24,7 +24,7 @@ from mmref.tools.catalogue.schema import (
     Pitfall,
     Support,
     Symbol,
-    Worker,
+    WorkerRole,
 )
 from mmref.tools.catalogue.snapshots import pins
 
@@ -44,7 +44,7 @@ __all__ = [
     "Pitfall",
     "Support",
     "Symbol",
-    "Worker",
+    "WorkerRole",
     "cells",
     "cited_symbols",
     "encoder_refusal",

@@ -16,7 +16,7 @@ from mmref.tools.catalogue.schema import (
     Hop,
     Support,
     Symbol,
-    Worker,
+    WorkerRole,
 )
 from mmref.topology import PATTERNS, STAGES, Pattern
 
@@ -42,7 +42,7 @@ def _deployment(pattern: Pattern) -> Deployment:
         "mmref",
         pattern,
         _cite("frontend/route.py", "run_stages", "route.encode", "route.prefill", "route.decode"),
-        tuple(Worker(run, " + ".join(STAGES[stage] for stage in run)) for run in stages),
+        tuple(WorkerRole(run, " + ".join(STAGES[stage] for stage in run)) for run in stages),
         flow,
         {each: Encoding(stages[0], _cite("models/preprocess.py", "Preprocessor", f'"{each}"')) for each in MODALITIES},
         one_host="mmref serve runs every worker on one host",
@@ -106,7 +106,7 @@ def _on_dynamo(alone: Deployment) -> Deployment:
         role = [mode(MODES[run])] if run in MODES else []
         return ENABLE_MULTIMODAL, *role, *([ROUTE_TO_ENCODER] if run.startswith("P") else [])
 
-    workers = tuple(Worker(run, ROLES[run], flags(run)) for run in stages)
+    workers = tuple(WorkerRole(run, ROLES[run], flags(run)) for run in stages)
     return replace(alone, backend="mmref-dynamo", workers=workers, flow=(*flow, *reply(prefill)), one_host="")
 
 

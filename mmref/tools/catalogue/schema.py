@@ -61,7 +61,7 @@ class Flag:
 
 
 @dataclass(frozen=True)
-class Worker:
+class WorkerRole:
     """What gives a process its role. The model, GPUs, ports and addresses depend on where it is placed."""
 
     stages: str
@@ -113,7 +113,7 @@ class Deployment:
     backend: str
     pattern: Pattern
     support: Support
-    workers: tuple[Worker, ...] = ()
+    workers: tuple[WorkerRole, ...] = ()
     flow: tuple[Hop, ...] = ()
     media: Mapping[Modality, Encoding] = field(default_factory=dict)  # empty for an engine used standalone
     standalone: bool = False

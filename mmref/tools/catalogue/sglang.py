@@ -27,7 +27,7 @@ from mmref.tools.catalogue.schema import (
     Hop,
     Support,
     Symbol,
-    Worker,
+    WorkerRole,
 )
 
 NIXL = Flag("--disaggregation-transfer-backend", "nixl", "moves the KV over NIXL; the default is Mooncake")
@@ -36,7 +36,7 @@ FROM_ENCODER = (Flag("--dedicated-mm-encoder", None, "takes requests and embeddi
 NO_RADIX = Flag("--disable-radix-cache", None, "upstream runs prefill without prefix reuse behind an encoder")
 TEMPLATE = Flag("--chat-template", "qwen2-vl", "names the built-in template that holds the model's image token")
 
-ENCODER = Worker(
+ENCODER = WorkerRole(
     "E", "receives each request and encodes its media", (ENABLE_MULTIMODAL, mode("encode"), TEMPLATE, TOKENS_IN)
 )
 
@@ -86,7 +86,7 @@ DEPLOYMENTS = (
         "sglang",
         EPD,
         Support((_handler("async_generate"),)),
-        (Worker("EPD", "does everything", (ENABLE_MULTIMODAL,)),),
+        (WorkerRole("EPD", "does everything", (ENABLE_MULTIMODAL,)),),
         prefill_first("EPD"),
         {each: Encoding("EPD", Support((_handler(f"{each}_data"),))) for each in MODALITIES},
     ),
@@ -94,7 +94,7 @@ DEPLOYMENTS = (
         "sglang",
         E_PD,
         Support((ENCODES, CONSUMES), note=NO_TEXT),
-        (ENCODER, Worker("PD", "prefills and generates", (ENABLE_MULTIMODAL, mode("pd"), *FROM_ENCODER))),
+        (ENCODER, WorkerRole("PD", "prefills and generates", (ENABLE_MULTIMODAL, mode("pd"), *FROM_ENCODER))),
         (
             *TO_ENCODER,
             Hop("E", "PD", "expanded tokens", REQUEST_PLANE),
@@ -111,8 +111,8 @@ DEPLOYMENTS = (
         Support((ENCODES, PREFILLS, CONSUMES), note=NO_TEXT),
         (
             ENCODER,
-            Worker("P", "prefills", (ENABLE_MULTIMODAL, mode("prefill"), *FROM_ENCODER, NIXL, NO_RADIX)),
-            Worker("D", "calls prefill, then generates", (ENABLE_MULTIMODAL, mode("decode"), *FROM_ENCODER, NIXL)),
+            WorkerRole("P", "prefills", (ENABLE_MULTIMODAL, mode("prefill"), *FROM_ENCODER, NIXL, NO_RADIX)),
+            WorkerRole("D", "calls prefill, then generates", (ENABLE_MULTIMODAL, mode("decode"), *FROM_ENCODER, NIXL)),
         ),
         (
             *TO_ENCODER,
@@ -132,8 +132,8 @@ DEPLOYMENTS = (
         EP_D,
         Support((_split(), _handler("build_disagg_mm_kwargs")), note="both workers fetch and preprocess the media"),
         (
-            Worker("EP", "encodes and prefills", (ENABLE_MULTIMODAL, mode("prefill"), NIXL)),
-            Worker("D", "generates from the prefilled KV", (ENABLE_MULTIMODAL, mode("decode"), NIXL)),
+            WorkerRole("EP", "encodes and prefills", (ENABLE_MULTIMODAL, mode("prefill"), NIXL)),
+            WorkerRole("D", "generates from the prefilled KV", (ENABLE_MULTIMODAL, mode("decode"), NIXL)),
         ),
         prefill_first("EP", kv_via="NIXL"),
         {each: Encoding("EP", Support((_split(f"{each}_data"),))) for each in MODALITIES},
@@ -166,16 +166,16 @@ LISTED = EncoderModels(
 )
 
 LANGUAGE_ONLY = Flag("--language-only", None, "leaves media to the servers in --encoder-urls")
-OWN_ENCODER = Worker("E", "encodes media", (Flag("--encoder-only", None, "loads the media towers only"),))
-OWN_DECODER = Worker("D", "generates from the prefilled KV", (mode("decode"), NIXL))
+OWN_ENCODER = WorkerRole("E", "encodes media", (Flag("--encoder-only", None, "loads the media towers only"),))
+OWN_DECODER = WorkerRole("D", "generates from the prefilled KV", (mode("decode"), NIXL))
 
 STANDALONE = (
-    Deployment("sglang", EPD, Support((SERVES,)), (Worker("EPD", "does everything"),), standalone=True),
+    Deployment("sglang", EPD, Support((SERVES,)), (WorkerRole("EPD", "does everything"),), standalone=True),
     Deployment(
         "sglang",
         E_PD,
         Support((SERVES, SPLITS_E), note=ALLOWED),
-        (OWN_ENCODER, Worker("PD", "calls the encoder, prefills and generates", (LANGUAGE_ONLY,))),
+        (OWN_ENCODER, WorkerRole("PD", "calls the encoder, prefills and generates", (LANGUAGE_ONLY,))),
         standalone=True,
         encoder=LISTED,
     ),
@@ -185,7 +185,7 @@ STANDALONE = (
         Support((SERVES, SPLITS_E, SPLITS_PD, ROUTES), note=ALLOWED),
         (
             OWN_ENCODER,
-            Worker("P", "calls the encoder and prefills", (LANGUAGE_ONLY, mode("prefill"), NIXL)),
+            WorkerRole("P", "calls the encoder and prefills", (LANGUAGE_ONLY, mode("prefill"), NIXL)),
             OWN_DECODER,
         ),
         standalone=True,
@@ -195,7 +195,7 @@ STANDALONE = (
         "sglang",
         EP_D,
         Support((SERVES, SPLITS_PD, ROUTES), note="needs the package sglang-router"),
-        (Worker("EP", "encodes and prefills", (mode("prefill"), NIXL)), OWN_DECODER),
+        (WorkerRole("EP", "encodes and prefills", (mode("prefill"), NIXL)), OWN_DECODER),
         standalone=True,
     ),
 )

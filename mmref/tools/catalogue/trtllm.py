@@ -13,7 +13,7 @@ from mmref.tools.catalogue.schema import (
     Habits,
     Support,
     Symbol,
-    Worker,
+    WorkerRole,
 )
 from mmref.topology import Pattern
 
@@ -22,8 +22,8 @@ DECODE = {**WHOLE, "cache_transceiver_config": {"backend": "DEFAULT"}}
 PREFILL = {**DECODE, "disable_overlap_scheduler": True}
 
 TO_ENCODER = Flag("--encode-endpoint", "dyn://dynamo.encode.generate", "sends images to the encode workers")
-ENCODER = Worker("E", "fetches and encodes images", (ENABLE_MULTIMODAL, mode("encode")))
-DECODER = Worker("D", "generates from the prefilled KV", (ENABLE_MULTIMODAL, mode("decode")), engine=DECODE)
+ENCODER = WorkerRole("E", "fetches and encodes images", (ENABLE_MULTIMODAL, mode("encode")))
+DECODER = WorkerRole("D", "generates from the prefilled KV", (ENABLE_MULTIMODAL, mode("decode")), engine=DECODE)
 
 
 def _handler(name: str, *holds: str, lacks: tuple[str, ...] = ()) -> Symbol:
@@ -46,7 +46,7 @@ NO_LLAMA_4 = dynamo("trtllm/engine.py", "_UNSUPPORTED_STANDALONE_ENCODER_ARCHS",
 ENCODER_NOTE = "the encode worker must share a host with prefill, and does not take Llama 4"
 
 
-def _under_dynamo(pattern: Pattern, support: Support, *workers: Worker) -> Deployment:
+def _under_dynamo(pattern: Pattern, support: Support, *workers: WorkerRole) -> Deployment:
     encoder, prefill = pattern.group_of("E").stages, pattern.group_of("P").stages
     video = Support((_processor("process_openai_request", "video_url"),))
     if encoder == "E":
@@ -69,12 +69,14 @@ def _under_dynamo(pattern: Pattern, support: Support, *workers: Worker) -> Deplo
 
 
 DEPLOYMENTS = (
-    _under_dynamo(EPD, Support((_aggregated(),)), Worker("EPD", "does everything", (ENABLE_MULTIMODAL,), engine=WHOLE)),
+    _under_dynamo(
+        EPD, Support((_aggregated(),)), WorkerRole("EPD", "does everything", (ENABLE_MULTIMODAL,), engine=WHOLE)
+    ),
     _under_dynamo(
         E_PD,
         Support((ENCODES, _aggregated(FETCHES), BY_HANDLE, NO_LLAMA_4), note=ENCODER_NOTE),
         ENCODER,
-        Worker(
+        WorkerRole(
             "PD", "calls the encoder, prefills and generates", (ENABLE_MULTIMODAL, mode("pd"), TO_ENCODER), engine=WHOLE
         ),
     ),
@@ -82,13 +84,15 @@ DEPLOYMENTS = (
         E_P_D,
         Support((ENCODES, _handler("PrefillHandler", FETCHES), DECODES, BY_HANDLE, NO_LLAMA_4), note=ENCODER_NOTE),
         ENCODER,
-        Worker("P", "calls the encoder and prefills", (ENABLE_MULTIMODAL, mode("prefill"), TO_ENCODER), engine=PREFILL),
+        WorkerRole(
+            "P", "calls the encoder and prefills", (ENABLE_MULTIMODAL, mode("prefill"), TO_ENCODER), engine=PREFILL
+        ),
         DECODER,
     ),
     _under_dynamo(
         EP_D,
         Support((_handler("PrefillHandler"), DECODES)),
-        Worker("EP", "encodes and prefills", (ENABLE_MULTIMODAL, mode("prefill")), engine=PREFILL),
+        WorkerRole("EP", "encodes and prefills", (ENABLE_MULTIMODAL, mode("prefill")), engine=PREFILL),
         DECODER,
     ),
 )
@@ -98,14 +102,16 @@ SERVE = "https://nvidia.github.io/TensorRT-LLM/latest/commands/trtllm-serve.html
 NO_ENCODER = Support(link=DISAGGREGATED, reason="trtllm-serve's orchestrator knows context and generation servers only")
 
 STANDALONE = (
-    Deployment("trtllm", EPD, Support(link=SERVE), (Worker("EPD", "does everything", engine=WHOLE),), standalone=True),
+    Deployment(
+        "trtllm", EPD, Support(link=SERVE), (WorkerRole("EPD", "does everything", engine=WHOLE),), standalone=True
+    ),
     Deployment("trtllm", E_PD, NO_ENCODER, standalone=True),
     Deployment("trtllm", E_P_D, NO_ENCODER, standalone=True),
     Deployment(
         "trtllm",
         EP_D,
         Support(link=DISAGGREGATED),
-        (Worker("EP", "encodes and prefills", engine=PREFILL), Worker("D", DECODER.role, engine=DECODE)),
+        (WorkerRole("EP", "encodes and prefills", engine=PREFILL), WorkerRole("D", DECODER.role, engine=DECODE)),
         standalone=True,
     ),
 )

@@ -14,7 +14,7 @@ from mmref.tools.catalogue.schema import (
     Pitfall,
     Support,
     Symbol,
-    Worker,
+    WorkerRole,
 )
 from mmref.topology import Pattern
 
@@ -41,9 +41,9 @@ TRANSFER = Flag("--embedding-transfer-mode", "nixl-read", "spares the 8 GiB buff
 EMBEDS = Flag("--enable-mm-embeds", None, "lets the engine take embeddings in place of pixels")
 FROM_ENCODER = (Flag("--route-to-encoder", None, "sends images to the encode workers"), EMBEDS, TRANSFER)
 
-ENCODER = Worker("E", "fetches and encodes images", (ENABLE_MULTIMODAL, mode("encode"), TRANSFER))
+ENCODER = WorkerRole("E", "fetches and encodes images", (ENABLE_MULTIMODAL, mode("encode"), TRANSFER))
 # For Qwen, decode rebuilds the positions from placeholder embeddings, with or without an encode worker.
-DECODER = Worker(
+DECODER = WorkerRole(
     "D", "generates from the prefilled KV", (ENABLE_MULTIMODAL, mode("decode"), EMBEDS, TAKE_KV), SIDE_CHANNEL
 )
 
@@ -137,25 +137,25 @@ def _media(pattern: Pattern) -> dict[Modality, Encoding]:
     return {"image": image, "video": inline("video"), "audio": inline("audio")}
 
 
-def _under_dynamo(pattern: Pattern, support: Support, *workers: Worker) -> Deployment:
+def _under_dynamo(pattern: Pattern, support: Support, *workers: WorkerRole) -> Deployment:
     flow = prefill_first(pattern.group_of("P").stages, "NIXL", "NIXL")
     models = TAKES if ENCODER in workers else EncoderModels()
     return Deployment("vllm", pattern, support, workers, flow, _media(pattern), encoder=models)
 
 
 DEPLOYMENTS = (
-    _under_dynamo(EPD, Support((DECODES,)), Worker("EPD", "does everything", (ENABLE_MULTIMODAL,))),
+    _under_dynamo(EPD, Support((DECODES,)), WorkerRole("EPD", "does everything", (ENABLE_MULTIMODAL,))),
     _under_dynamo(
         E_PD,
         Support((ENCODES, DECODES), note=ENCODER_MODELS),
         ENCODER,
-        Worker("PD", "calls the encoder, prefills and generates", (ENABLE_MULTIMODAL, mode("pd"), *FROM_ENCODER)),
+        WorkerRole("PD", "calls the encoder, prefills and generates", (ENABLE_MULTIMODAL, mode("pd"), *FROM_ENCODER)),
     ),
     _under_dynamo(
         E_P_D,
         Support((ENCODES, PREFILLS, HANDS_OFF, DECODES), note=ENCODER_MODELS),
         ENCODER,
-        Worker(
+        WorkerRole(
             "P",
             "calls the encoder and prefills",
             (ENABLE_MULTIMODAL, mode("prefill"), *FROM_ENCODER, SEND_KV),
@@ -166,7 +166,7 @@ DEPLOYMENTS = (
     _under_dynamo(
         EP_D,
         Support((PREFILLS, HANDS_OFF, DECODES)),
-        Worker("EP", "encodes and prefills", (ENABLE_MULTIMODAL, mode("prefill"), SEND_KV), SIDE_CHANNEL),
+        WorkerRole("EP", "encodes and prefills", (ENABLE_MULTIMODAL, mode("prefill"), SEND_KV), SIDE_CHANNEL),
         DECODER,
     ),
 )
@@ -178,7 +178,7 @@ def _ec(role: str, why: str) -> Flag:
 
 
 TAKE_EMBEDDINGS = _ec("ec_consumer", "reads embeddings from a shared folder")
-OWN_ENCODER = Worker(
+OWN_ENCODER = WorkerRole(
     "E",
     "encodes media",
     (
@@ -187,7 +187,7 @@ OWN_ENCODER = Worker(
         Flag("--max-num-batched-tokens", "65536", "keeps the scheduler from splitting a request's media"),
     ),
 )
-OWN_DECODER = Worker("D", "generates from the prefilled KV", (TAKE_KV,), SIDE_CHANNEL)
+OWN_DECODER = WorkerRole("D", "generates from the prefilled KV", (TAKE_KV,), SIDE_CHANNEL)
 PROXIED = Support(
     link="https://github.com/vllm-project/vllm/tree/main/examples/disaggregated/disaggregated_encoder",
     note="needs disagg_epd_proxy.py from vLLM's repository, which the wheel lacks",
@@ -198,28 +198,28 @@ STANDALONE = (
         "vllm",
         EPD,
         Support((Symbol("vllm", "vllm/entrypoints/cli/serve.py", "ServeSubcommand", standalone=True),)),
-        (Worker("EPD", "does everything"),),
+        (WorkerRole("EPD", "does everything"),),
         standalone=True,
     ),
     Deployment(
         "vllm",
         E_PD,
         PROXIED,
-        (OWN_ENCODER, Worker("PD", "prefills and generates", (TAKE_EMBEDDINGS,))),
+        (OWN_ENCODER, WorkerRole("PD", "prefills and generates", (TAKE_EMBEDDINGS,))),
         standalone=True,
     ),
     Deployment(
         "vllm",
         E_P_D,
         PROXIED,
-        (OWN_ENCODER, Worker("P", "prefills", (TAKE_EMBEDDINGS, SEND_KV), SIDE_CHANNEL), OWN_DECODER),
+        (OWN_ENCODER, WorkerRole("P", "prefills", (TAKE_EMBEDDINGS, SEND_KV), SIDE_CHANNEL), OWN_DECODER),
         standalone=True,
     ),
     Deployment(
         "vllm",
         EP_D,
         Support(link="https://github.com/vllm-project/router", note="needs the package vllm-router"),
-        (Worker("EP", "encodes and prefills", (SEND_KV,), SIDE_CHANNEL), OWN_DECODER),
+        (WorkerRole("EP", "encodes and prefills", (SEND_KV,), SIDE_CHANNEL), OWN_DECODER),
         standalone=True,
     ),
 )

@@ -6,7 +6,7 @@ from importlib import resources
 from typing import Any, NamedTuple
 
 from mmref.errors import UserError
-from mmref.tools.catalogue import Pitfall, Worker
+from mmref.tools.catalogue import Pitfall, WorkerRole
 from mmref.tools.catalogue.families import QWEN_2_AUDIO, ModelGroup, architectures_in, group_of
 from mmref.tools.render.options import Options
 
@@ -48,7 +48,7 @@ def processor_flags(options: Options, processor: dict[str, Any]) -> tuple[str, .
     return flag, compact({options.engine.processor_key: processor} if options.engine.processor_key else processor)
 
 
-def pitfall(options: Options, worker: Worker) -> Pitfall | None:
+def pitfall(options: Options, worker: WorkerRole) -> Pitfall | None:
     """A fault that a flag on this worker fixes, for some models."""
     known = () if options.standalone else options.engine.pitfalls
     return next((each for each in known if each.fix and each.stages == worker.stages), None)

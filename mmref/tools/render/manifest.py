@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from mmref.tools.catalogue import Worker, release, versions
+from mmref.tools.catalogue import WorkerRole, release, versions
 from mmref.tools.render import engine
 from mmref.tools.render.options import Options, refuse
 
@@ -63,7 +63,7 @@ def manifest(options: Options) -> str:
     return "".join(f"# {note}\n" for note in notes) + text
 
 
-def _worker(options: Options, worker: Worker) -> dict[str, Any]:
+def _worker(options: Options, worker: WorkerRole) -> dict[str, Any]:
     extra = options.extra.get(worker.stages, ())
     args = [options.launcher.model_flag, options.model, *worker.argv, *engine.parallelism(options, worker.stages)]
     name, kind = COMPONENTS[worker.stages]

@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 
-from mmref.tools.catalogue import Worker
+from mmref.tools.catalogue import WorkerRole
 from mmref.tools.render.options import Options, refuse
 from mmref.topology import Group, Pattern
 
 
 @dataclass(frozen=True)
 class Slot:
-    worker: Worker
+    worker: WorkerRole
     node: int
     gpus: tuple[int, ...]
     shared: bool = False
@@ -31,7 +31,7 @@ def place(options: Options) -> list[Slot]:
     return sorted(slots, key=lambda slot: "EPD".index(slot.worker.stages[0]))
 
 
-def _pack(workers: list[Worker], options: Options) -> list[Slot]:
+def _pack(workers: list[WorkerRole], options: Options) -> list[Slot]:
     sizes = [options.gpus(worker.stages) for worker in workers]
     capacity = options.gpus_per_node if options.format == "slurm" else sum(sizes)
     if max(sizes) > capacity:
@@ -50,7 +50,7 @@ def _pack(workers: list[Worker], options: Options) -> list[Slot]:
     return slots
 
 
-def _share(encoders: list[Worker], slots: list[Slot], options: Options) -> list[Slot]:
+def _share(encoders: list[WorkerRole], slots: list[Slot], options: Options) -> list[Slot]:
     """Put one encoder on a GPU of each prefill worker, then a second on its next GPU, and so on."""
     prefills = [slot for slot in slots if "P" in slot.worker.stages]
     seats = [(slot.node, slot.gpus[rank]) for rank in range(len(prefills[0].gpus)) for slot in prefills]

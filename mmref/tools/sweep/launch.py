@@ -43,7 +43,7 @@ class LaunchError(Exception):
         self.lines = list(lines)
 
 
-class Launch:
+class LayoutLaunch:
     def __init__(self, script: Path, log: Path, env: dict[str, str], slurm: bool) -> None:
         self.script, self.log, self.slurm = script, log, slurm
         with socket.create_server(("127.0.0.1", 0)) as free:

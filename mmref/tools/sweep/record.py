@@ -11,8 +11,8 @@ import msgspec
 from msgspec import Struct
 
 from mmref.errors import UserError
+from mmref.files import read_text
 from mmref.tools.bench.report import BenchReport, Run, read_report
-from mmref.tools.bench.trace import read_text
 from mmref.tools.bench.workload import Targets
 from mmref.tools.render import Options, render
 from mmref.tools.render.options import Format

@@ -19,14 +19,14 @@ from mmref.tools.bench.report import Run
 from mmref.tools.endpoint import Endpoint, connect
 from mmref.tools.render import render
 from mmref.tools.sweep.goodput import LoadTest
-from mmref.tools.sweep.launch import Launch, LaunchError
+from mmref.tools.sweep.launch import LaunchError, LayoutLaunch
 from mmref.tools.sweep.layouts import Candidate
 from mmref.tools.sweep.privacy import Scrubber
 from mmref.tools.sweep.record import ONE_WORKER, LayoutRecord, ProbeRecord, Record, script_hash
 from mmref.tools.sweep.report import sweep_page
 from mmref.tools.sweep.verdict import judge, wrong_probes
 from mmref.tools.verify.probes import select
-from mmref.tools.verify.report import Reference, VerifyReport, read_reference
+from mmref.tools.verify.report import BaselineAnswers, VerifyReport, read_reference
 from mmref.tools.verify.run import run as run_probes
 from mmref.tools.verify.session import Session
 
@@ -86,7 +86,7 @@ class Sweep:
         layout, folder, began = self.blank(candidate), self.folder(candidate.name), time.monotonic()
         folder.mkdir(parents=True, exist_ok=True)
         slurm = self.record.setup.format == "slurm"
-        launch = Launch(candidate.script or folder / "launch.sh", folder / "log.txt", self.env, slurm)
+        launch = LayoutLaunch(candidate.script or folder / "launch.sh", folder / "log.txt", self.env, slurm)
         try:
             write_whole(folder / "launch.sh", self._script(candidate).encode(errors="surrogateescape"))
             self.progress("starting")
@@ -150,7 +150,7 @@ class Sweep:
         write_whole(folder / "verify.json", report.json().encode())
         return report
 
-    def _baseline(self) -> Reference | None:
+    def _baseline(self) -> BaselineAnswers | None:
         one_worker = self.record.layout(ONE_WORKER)
         try:
             trusted = one_worker is not None and one_worker.status == "ok"

@@ -39,7 +39,7 @@ class ProbeResult(Struct):
     link: str = ""
 
 
-class Reference(Struct):
+class BaselineAnswers(Struct):
     """A deployment's answers to the requests by which deployments are compared."""
 
     owner: str
@@ -53,13 +53,13 @@ class VerifyReport(Struct):
     seed: int
     ok: bool = True
     probes: list[ProbeResult] = []
-    reference: Reference | None = None
+    reference: BaselineAnswers | None = None
 
     def json(self) -> str:
         return json.dumps(msgspec.to_builtins(self), indent=2)
 
 
-def read_reference(path: Path) -> Reference:
+def read_reference(path: Path) -> BaselineAnswers:
     try:
         with path.open("rb") as file:
             data = file.read(LARGEST_BASELINE + 1)

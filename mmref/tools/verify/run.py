@@ -10,7 +10,7 @@ from mmref.files import write_whole
 from mmref.tools.endpoint import NO_ANSWER
 from mmref.tools.verify.probes import Probe
 from mmref.tools.verify.probes.baseline import record
-from mmref.tools.verify.report import Exchange, Finding, ProbeResult, Reference, VerifyReport
+from mmref.tools.verify.report import BaselineAnswers, Exchange, Finding, ProbeResult, VerifyReport
 from mmref.tools.verify.session import Failure, Session, Untestable
 
 PROBES_PAGE = "docs/reference/probes.md"
@@ -43,7 +43,7 @@ async def run(
     return report
 
 
-async def live_reference(session: Session) -> Reference:
+async def live_reference(session: Session) -> BaselineAnswers:
     await session.greet()
     session.begin("baseline")
     try:

@@ -15,7 +15,7 @@ from mmref.tools import media
 from mmref.tools.endpoint import Body, Endpoint
 from mmref.tools.media import Card, Part
 from mmref.tools.verify.answers import Answer, gap, identical, tolerance
-from mmref.tools.verify.report import Reference
+from mmref.tools.verify.report import BaselineAnswers
 
 READ = "What word is written in the picture?"
 DESCRIBE = "Describe the colours and shapes in the picture."
@@ -113,8 +113,8 @@ class Session:
         self.eos_token_id = eos_token_id
         self.embeddings = embeddings  # an image's file, and the file of its embeddings
         self.compared = compared  # modalities besides images that a baseline is to hold
-        self.baseline: Reference | None = None
-        self.reference: Reference | None = None  # this endpoint's own answers, to be a later run's baseline
+        self.baseline: BaselineAnswers | None = None
+        self.reference: BaselineAnswers | None = None  # this endpoint's own answers, to be a later run's baseline
         self.fields: Body = {"temperature": 0, "max_tokens": 12, **LOGPROBS}
         self.modalities: set[str] = set()  # those that it has taken
         self.refusal = ""  # of a plain image

@@ -35,7 +35,7 @@ def test_a_second_release_is_one_more_file(tmp_path, monkeypatch):
     later["standalone"]["vllm"] = "9.0"
     monkeypatch.setattr(snapshots, "DATA", shutil.copytree(snapshots.DATA, tmp_path / "data"))
     parser = snapshots.Parser("vllm", False, (snapshots.ParserFlag(("--novel",)),))
-    record = snapshots.Record({"vllm": "9.0"}, {"vllm serve": (0,)}, (parser,))
+    record = snapshots.SnapshotFile({"vllm": "9.0"}, {"vllm serve": (0,)}, (parser,))
     (snapshots.DATA / "vllm-9.0.json").write_text(snapshot.as_text(record))
 
     old, new = (snapshots.snapshots_of(each)["vllm serve"] for each in (pinned, later))

@@ -1,6 +1,6 @@
 """A backend that does not exist, defined as a real one is."""
 
-from mmref.tools.catalogue import MODALITIES, Backend, Deployment, Encoding, Flag, Launcher, Support, Worker
+from mmref.tools.catalogue import MODALITIES, Backend, Deployment, Encoding, Flag, Launcher, Support, WorkerRole
 from mmref.tools.catalogue.launching import Gateway, Kubernetes, Refusal, Shell, Wiring
 from mmref.topology import PATTERNS
 
@@ -11,7 +11,7 @@ def _deployments(standalone):
             "acme",
             pattern,
             Support(),
-            tuple(Worker(stages, "works", (Flag("--role", stages, "picks stages"),)) for stages in pattern.workers),
+            tuple(WorkerRole(stages, "works", (Flag("--role", stages, "picks stages"),)) for stages in pattern.workers),
             media=dict.fromkeys(MODALITIES, Encoding(pattern.workers[0], Support())),
             standalone=standalone,
         )

@@ -3,12 +3,12 @@ import os
 import psutil
 import pytest
 
-from mmref.tools.sweep.launch import Launch, LaunchError
+from mmref.tools.sweep.launch import LaunchError, LayoutLaunch
 
 
 def failure(tmp_path, script, seconds=60):
     (tmp_path / "launch.sh").write_text(script)
-    launch = Launch(tmp_path / "launch.sh", tmp_path / "log", dict(os.environ), slurm=False)
+    launch = LayoutLaunch(tmp_path / "launch.sh", tmp_path / "log", dict(os.environ), slurm=False)
     with pytest.raises(LaunchError) as caught, launch.serving(seconds):
         pass
     return caught.value.lines

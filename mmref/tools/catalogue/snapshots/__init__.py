@@ -47,7 +47,7 @@ class Parser(msgspec.Struct, frozen=True, omit_defaults=True):
     flags: tuple[ParserFlag, ...]
 
 
-class Record(msgspec.Struct, frozen=True, omit_defaults=True):
+class SnapshotFile(msgspec.Struct, frozen=True, omit_defaults=True):
     """One file: what one set of wheels offers. Commands share parsers, and name them by index."""
 
     releases: dict[str, str]
@@ -131,7 +131,7 @@ def snapshots_of(pinned: dict[str, dict[str, str]]) -> dict[str, Snapshot]:
     """Of any releases that have their files, given in the shape of `pins()`."""
     found = {}
     for _, wheels in sorted((wheel_sets(pinned) | {"mmref": OWN}).items()):
-        record = msgspec.json.decode(file_of(wheels).read_bytes(), type=Record)
+        record = msgspec.json.decode(file_of(wheels).read_bytes(), type=SnapshotFile)
         variables, removed = frozenset(record.variables), frozenset(record.removed_variables)
         for command, indexes in record.commands.items():
             parsers = tuple(record.parsers[index] for index in indexes)

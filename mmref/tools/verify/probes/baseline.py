@@ -6,7 +6,7 @@ from mmref.tools import media
 from mmref.tools.endpoint import Body
 from mmref.tools.verify.answers import IDENTICAL, Answer, drift_at, gap, tolerance
 from mmref.tools.verify.probes.clips import FPS, FRAME, LISTEN, WATCH, as_url
-from mmref.tools.verify.report import Reference
+from mmref.tools.verify.report import BaselineAnswers
 from mmref.tools.verify.session import (
     DESCRIBE,
     LOGPROBS,
@@ -21,7 +21,7 @@ from mmref.tools.verify.session import (
 LENGTH = 32
 
 
-async def record(s: Session) -> Reference:
+async def record(s: Session) -> BaselineAnswers:
     """The answers that another deployment should match. What this one refuses is left out."""
     if s.compared:
         with suppress(Failure, Untestable):  # a model for audio takes no images, and some engines say so with a 500
@@ -52,7 +52,7 @@ async def record(s: Session) -> Reference:
         bodies["audio"] = s.body(notes, LISTEN, max_tokens=LENGTH // 2)
         bodies["audio: as a URL"] = s.body(as_url(notes), LISTEN, max_tokens=LENGTH // 2)
     answers = {name: await s.send(body) for name, body in bodies.items()}
-    return Reference(s.endpoint.owner, s.noise, {k: v for k, v in answers.items() if not v.reply.error})
+    return BaselineAnswers(s.endpoint.owner, s.noise, {k: v for k, v in answers.items() if not v.reply.error})
 
 
 async def baseline(s: Session) -> str:
@@ -70,7 +70,7 @@ async def baseline(s: Session) -> str:
         body = {key: value for key, value in theirs.request.items() if key in s.fields or key not in LOGPROBS}
         pairs[name] = (Answer(f"to the baseline: {theirs.sent}", body, theirs.reply), await s.send(body, theirs.sent))
     own = {name: ours for name, (_, ours) in pairs.items() if not ours.reply.error}
-    s.reference = Reference(s.endpoint.owner, s.noise, own)
+    s.reference = BaselineAnswers(s.endpoint.owner, s.noise, own)
 
     greedy = {name: pair for name, pair in pairs.items() if "seed" not in pair[0].request}
     for name, (theirs, ours) in greedy.items():
