@@ -1,4 +1,4 @@
-"""Dynamo's event socket binds every interface, so each test deployment lives in network namespaces of its own."""
+"""Across hosts Dynamo's event sockets bind every interface, so each test deployment lives in network namespaces of its own."""
 
 import json
 import os
