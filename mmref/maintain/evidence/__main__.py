@@ -19,6 +19,7 @@ ENVIRONMENT = {
     "HF_HUB_OFFLINE": "1",
     "CUDA_VISIBLE_DEVICES": "",  # the records are of a CPU
     "OMP_NUM_THREADS": "1",  # the workers share cores, where spare threads only spin
+    "TORCHDYNAMO_DISABLE": "1",  # or vLLM's first request for logprobs waits for a compiler
     "DYN_MM_ALLOW_INTERNAL": "1",  # the probes serve media from loopback, which Dynamo refuses by default
 }
 

@@ -26,6 +26,10 @@ site=$("$dir/bin/python" -c 'import site; print(site.getsitepackages()[0])')
 pip uninstall -y torchaudio torchcodec
 sed -i '/register_fake("torchvision::q\?nms")/d' "$site/torchvision/_meta_registrations.py"
 
+# Dynamo's encode worker runs the vision tower in several threads at once, which spoils embeddings on a CPU.
+sed -i -e 's/^logger = .*/&\nimport threading\n_TOWER = threading.Lock()/' \
+  -e 's/with torch.no_grad():/with _TOWER, torch.no_grad():/' "$site/dynamo/vllm/multimodal_utils/encode_utils.py"
+
 # vLLM looks its version up under the name "vllm".
 mkdir -p "$site/vllm-$version+cpu.dist-info"
 printf 'Metadata-Version: 2.1\nName: vllm\nVersion: %s+cpu\n' "$version" >"$site/vllm-$version+cpu.dist-info/METADATA"
