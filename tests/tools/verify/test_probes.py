@@ -9,7 +9,7 @@ from mmref.maintain.testbed.media import blotches, saved
 from mmref.maintain.testbed.server import SMOLVLM, SMOLVLM2, Server
 from mmref.server.encoder.offline import embed_file
 from mmref.tools.verify.probes import PROBES, resilience
-from tests.tools.verify.faults import FAULTS, correct, no_logprobs
+from tests.tools.verify.faults import FAULTS, correct, loses_the_seed, no_logprobs
 from tests.tools.verify.proxy import ONE_TILE, Proxy
 
 ROOT = Path(__file__).parents[3]
@@ -66,6 +66,13 @@ def test_a_model_that_knows_nothing_is_not_a_broken_server(fault, upstream, veri
         report = verify(proxy.url, seed=2)
     assert statuses(report, "fail") == {}
     assert len(statuses(report, "pass")) >= 15
+
+
+def test_an_engine_that_ignores_seeds_agrees_with_itself(upstream, verify):
+    with Proxy(upstream("tiny"), loses_the_seed) as proxy:
+        [result] = verify(proxy.url, "baseline", baseline=verify(proxy.url, "baseline").reference).probes
+    assert result.status == "pass", result
+    assert "the baseline can repeat" in result.unchecked[0]
 
 
 def test_an_endpoint_that_takes_only_audio(upstream, verify):

@@ -52,7 +52,19 @@ async def record(s: Session) -> BaselineAnswers:
         bodies["audio"] = s.body(notes, LISTEN, max_tokens=LENGTH // 2)
         bodies["audio: as a URL"] = s.body(as_url(notes), LISTEN, max_tokens=LENGTH // 2)
     answers = {name: await s.send(body) for name, body in bodies.items()}
-    return BaselineAnswers(s.endpoint.owner, s.noise, {k: v for k, v in answers.items() if not v.reply.error})
+    answers = {name: answer for name, answer in answers.items() if not answer.reply.error}
+    if not await _repeats(s, [answer for answer in answers.values() if "seed" in answer.request]):
+        answers = {name: answer for name, answer in answers.items() if "seed" not in answer.request}
+    return BaselineAnswers(s.endpoint.owner, s.noise, answers)
+
+
+async def _repeats(s: Session, seeded: list[Answer]) -> bool:
+    """An endpoint that ignores seeds has no sample for another to match."""
+    for answer in seeded:
+        again = await s.send(answer.request, answer.sent)
+        if not again.reply.error and again.text == answer.text:
+            return True
+    return False
 
 
 async def baseline(s: Session) -> str:
@@ -88,7 +100,9 @@ async def baseline(s: Session) -> str:
 
     with s.case("seeds"):
         seeded = [pair for name, pair in pairs.items() if name not in greedy and name in own]
-        if not seeded or s.baseline.owner != s.endpoint.owner:
+        if not seeded:
+            raise Untestable("there is no seeded sample that the baseline can repeat")
+        if s.baseline.owner != s.endpoint.owner:
             raise Untestable("a seed means the same only within one engine")
         if all(theirs.text != ours.text for theirs, ours in seeded):
             # Only first tokens surely share a context: samples can fork unseen, at parts of characters spelt alike.
