@@ -166,7 +166,8 @@ async def connect(
 async def _find_model(client: openai.AsyncOpenAI, url: str, name: str | None, timeout_seconds: float) -> _Model:
     try:
         async with asyncio.timeout(timeout_seconds):
-            models = msgspec.convert(await client.get("/models", cast_to=object), _Models).data
+            # Read as text, because sglang-router does not label this reply as JSON.
+            models = msgspec.json.decode(await client.get("/models", cast_to=str), type=_Models).data
     except (openai.AuthenticationError, openai.PermissionDeniedError) as error:
         raise UserError(f"{url} wants a valid --api-key: {_explain(error, timeout_seconds)}") from None
     except (openai.APIConnectionError, TimeoutError) as error:
