@@ -93,6 +93,8 @@ class LoadTest:
         if (key := (trial, self.count(level))) not in self.drawn:
             self.drawn = {other: each for other, each in self.drawn.items() if other[0] != trial}
             self.drawn[key] = replace(self.bench, requests=key[1]).prepare(f"trial {trial}")
+            for request in self.drawn[key]:
+                _send_audio_by_url(request)
         return self.drawn[key]
 
     def _attainment(self, run: Run) -> float:
@@ -104,3 +106,15 @@ class LoadTest:
         latencies = [each.ended - each.sent for each in run.samples]
         variance = (1 - good) / (good or 1) + pvariance(latencies) / (fmean(latencies) ** 2 or 1)
         return math.hypot(2 * math.sqrt(variance / count), DRIFT)
+
+
+def _send_audio_by_url(request: TrafficRequest) -> None:
+    """Every backend takes `audio_url`. Dynamo's frontend drops `input_audio`, and the layout would be timed on text."""
+    for message in request.body.get("messages", ()):
+        if isinstance(message.get("content"), list):
+            message["content"] = [
+                {"type": "audio_url", "audio_url": {"url": f"data:audio/{audio.get('format')};base64,{audio['data']}"}}
+                if (audio := part.get("input_audio"))
+                else part
+                for part in message["content"]
+            ]

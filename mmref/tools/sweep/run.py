@@ -140,6 +140,7 @@ class Sweep:
 
     async def _verify(self, endpoint: Endpoint, name: str, folder: Path) -> VerifyReport:
         session, probes = self.session(endpoint), select(self.record.setup.probes)
+        session.same_setup = True
         session.baseline = None if name == ONE_WORKER else self._baseline()
 
         def show(report: VerifyReport) -> None:

@@ -113,6 +113,7 @@ class Session:
         self.eos_token_id = eos_token_id
         self.embeddings = embeddings  # an image's file, and the file of its embeddings
         self.compared = compared  # modalities besides images that a baseline is to hold
+        self.same_setup = False  # the baseline has this engine, dtype and hardware, and so should be about as noisy
         self.baseline: BaselineAnswers | None = None
         self.reference: BaselineAnswers | None = None  # this endpoint's own answers, to be a later run's baseline
         self.fields: Body = {"temperature": 0, "max_tokens": 12, **LOGPROBS}

@@ -11,11 +11,14 @@ from typer.testing import CliRunner
 
 from mmref.cli import app
 from mmref.tools.bench.report import Run, Sample
-from mmref.tools.bench.workload import Targets, poisson
+from mmref.tools.bench.run import Bench, Level
+from mmref.tools.bench.workload import Targets, TrafficRequest, Workload, poisson
+from mmref.tools.endpoint import connect
 from mmref.tools.sweep.goodput import LoadTest
 from mmref.tools.sweep.privacy import Scrubber, model_name
 from mmref.tools.sweep.record import Hardware, LayoutRecord, ProbeRecord, Record, Setup
 from mmref.tools.sweep.verdict import judge, wrong_probes
+from tests.tools.bench.paced import Paced
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,7 @@ class Queue:
     trace = None
 
     def prepare(self, _):
-        return [None] * self.requests
+        return [TrafficRequest((), 1, 1)] * self.requests
 
     async def warm_up(self, *_):
         pass
@@ -55,6 +58,17 @@ def test_the_search_never_exceeds_the_capacity_and_a_tighter_target_lowers_it(se
     # In an M/D/1 queue, nine in ten wait less than one service time at a load of about 0.4.
     assert 0.2 / service < tight.goodput < 0.65 / service
     assert search(service, 0.9 * service).goodput == 0
+
+
+def test_audio_is_timed_in_the_form_that_every_backend_passes_on():
+    async def run(url):
+        test = LoadTest(Bench(Workload(images=0, audio_seconds=1, output_tokens=2), 0, 0), Targets(), [Level(1)], 2)
+        async with connect(url) as endpoint:
+            await test.measure(endpoint, lambda _: None)
+
+    with Paced() as server:
+        asyncio.run(run(server.url))
+    assert [body["messages"][0]["content"][0]["type"] for body in server.bodies[1:]] == ["audio_url"] * 2
 
 
 def layout(name, goodput, status="ok", gpus=8, baseline="pass", **more):

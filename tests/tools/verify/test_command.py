@@ -45,7 +45,7 @@ def test_a_failure_says_what_happened_and_its_saved_requests_reproduce_it(comman
     assert texts[0] != texts[1]
     for words in (*(repr(text)[:30] for text in texts), "RGBA", "likely cause", "probes.md#colour-modes", "--seed 3"):
         assert words in outcome.stdout
-    assert "[1/2] images: pass" in outcome.stderr
+    assert "[1/2] pictures: pass" in outcome.stderr
 
 
 def test_a_seed_repeats_the_media_whichever_probes_run_and_no_seed_does_not(command, proxy):

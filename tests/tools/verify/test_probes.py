@@ -75,6 +75,20 @@ def test_an_engine_that_ignores_seeds_agrees_with_itself(upstream, verify):
     assert "the baseline can repeat" in result.unchecked[0]
 
 
+def test_noise_far_beyond_that_of_one_worker_on_the_same_setup_fails(upstream, verify):
+    def jitters(body, forward, memory):
+        answer, memory["count"] = forward(body), memory.get("count", 0) + 1
+        for token in answer["choices"][0]["logprobs"]["content"]:
+            for each in (token, *token["top_logprobs"]):
+                each["logprob"] -= 0.06 * memory["count"]
+        return answer
+
+    one_worker = verify(upstream("tiny").url, "baseline").reference
+    for fault, same_setup, status in [(correct, True, "pass"), (jitters, False, "pass"), (jitters, True, "fail")]:
+        with Proxy(upstream("tiny"), fault) as proxy:
+            assert verify(proxy.url, "noise", baseline=one_worker, same_setup=same_setup).probes[0].status == status
+
+
 def test_an_endpoint_that_takes_only_audio(upstream, verify):
     report = verify(upstream("hearing").url)
     assert statuses(report, "fail") == {}

@@ -85,6 +85,8 @@ class LocalServer:
             await self.supervisor.stop()
             self.http.should_exit = True
             await asyncio.wait([serving], timeout=1)  # time enough to send the errors of requests that were cut off
+            for connection in list(self.http.server_state.connections):  # of clients that have stalled
+                connection.transport.abort()
             if watching and not watching.cancelled():
                 watching.result()
 

@@ -8,6 +8,7 @@ from mmref.tools.media import Card
 from mmref.tools.verify.answers import Answer, gap
 from mmref.tools.verify.session import READ, TOO_NOISY, Effect, Failure, Piece, Session, Untestable
 
+NOISIER, SURELY_NOISY = 10, 0.1  # times the baseline's noise, and nats: requests in a batch are spoiling each other
 FIRST = "What word is written in the first picture?"
 EACH = "Read the word on each page, in order."
 PAGES = 6
@@ -55,6 +56,9 @@ async def noise(s: Session) -> str:
     if not control.answers[0].has_logprobs:
         alike = sum(right.text == twin.text for right, twin in control.twins)
         raise Untestable(f"no logprobs, so texts are compared; {alike} of {len(control.twins)} twins matched")
+    if s.baseline and s.same_setup and control.noise > max(SURELY_NOISY, NOISIER * s.baseline.noise):
+        worst = max(control.twins, key=lambda pair: found.size if (found := gap(*pair)) else 0)
+        raise Failure(f"answers vary by {control.noise:.3f} nats, and one worker's by {s.baseline.noise:.3f}", *worst)
     return f"{control.noise:.3f} nats, so answers within {s.tolerance:.2f} count as the same"
 
 

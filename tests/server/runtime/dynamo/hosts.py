@@ -1,4 +1,4 @@
-"""Across hosts Dynamo's event sockets bind every interface, so each test deployment lives in network namespaces of its own."""
+"""Each test deployment lives in network namespaces of its own, since Dynamo may bind every interface."""
 
 import json
 import os
