@@ -40,7 +40,10 @@ def test_the_model_reads_the_images(expected):
     assert ["cat" in expected[0].text.lower(), "harbour" in expected[1].text.lower()] == [True, True]
 
 
-@pytest.mark.parametrize("pattern", PATTERNS, ids=str)
+# E/P/D has both of the hand-offs that the two patterns between it and EPD have one of.
+@pytest.mark.parametrize(
+    "pattern", [pytest.param(each, marks=[pytest.mark.slow] * (len(each.groups) == 2)) for each in PATTERNS], ids=str
+)
 def test_parity_alone_and_batched_cold_and_warm(pattern, expected):
     with Server.example(pattern, SMOLVLM, "--dtype", "float32", "--device", "cpu") as server:
 

@@ -178,15 +178,15 @@ def _planner(job: Sweep, chooser: Chooser, calibration: BenchReport | None = Non
 
 def _predict(job: Sweep, chooser: Chooser) -> None:
     record, calibration = job.record, None
-    record.prediction = "Predictions are the planner's, from the GPUs' peak figures."
+    record.prediction = "Predictions are the planner's, from the GPUs' peak figures. It holds the P99 to the targets."
     try:
         if not any(layout.runs for layout in record.layouts):
             raise UserError("nothing was timed")
         if not record.setup.hardware.gpus:
             calibration = record.calibration()
             record.prediction = (
-                "Predictions are the planner's, calibrated on one worker. They give every worker as many cores as that "
-                "one had, so they are too high where workers share cores."
+                "Predictions are the planner's, calibrated on one worker. It gives every worker as many cores as that "
+                "one had, and holds the P99 to the targets, which is stricter than a sweep."
             )
         planner = _planner(job, chooser, calibration)
         for candidate in job.candidates:

@@ -47,6 +47,7 @@ def test_the_count_is_of_the_cells_that_are_shown(site):
     supported = [text for corner, _, _, text, _ in shown(page) if corner != "Image" and text != "no"]
     ran = [text for text in supported if re.search("ran|fault", text)]
     assert f"{len(ran)} of the {len(supported)} supported cells rest on a run" in page
+    assert len(ran) >= 45, "a change has outdated records: `python -m mmref.maintain.evidence` makes them again"
 
 
 def test_every_citation_was_seen_in_its_wheel():

@@ -49,9 +49,7 @@ def _choose(record: Record, verified: list[LayoutRecord]) -> str:
     record.recommended, record.tied = chosen.name, [each.name for each in tied if each is not chosen]
     serves = f"It serves {figure(chosen.merit)} good requests a second" + " per GPU" * bool(chosen.gpus)
     if record.tied:
-        return (
-            f"Run {chosen.name}. {serves}. That is a tie with {' and '.join(record.tied)}, and it is no harder to run."
-        )
+        return f"Run {chosen.name}. {serves}. It ties with {'; '.join(record.tied)}, and is no harder to run."
     if not (others := [each for each in verified if each is not chosen]):
         return f"Run {chosen.name}. {serves}."
     second = max(others, key=lambda each: each.merit)

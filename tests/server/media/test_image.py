@@ -205,7 +205,8 @@ def test_public_images():
     assert load("torchcodec/gradient_rotated.heic").size == (720, 1280)
     assert 50 < np.mean(load("torchcodec/grayscale_16bit.png")) < 200
     for name in ("rgba.png", "rgba.webp", "rgba.avif", "grayscale_alpha.png", "transparent.gif"):
-        alpha = np.asarray(Image.open(io.BytesIO(public_file(f"torchcodec/{name}").read_bytes())).convert("RGBA"))[..., 3]
+        with Image.open(public_file(f"torchcodec/{name}")) as file:
+            alpha = np.asarray(file.convert("RGBA"))[..., 3]
         assert np.asarray(load(f"torchcodec/{name}"))[alpha == 0].min() == 255
     images = [
         path

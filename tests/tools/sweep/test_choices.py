@@ -92,7 +92,7 @@ def layout(name, goodput, status="ok", gpus=8, baseline="pass", **more):
 def test_the_verdict(others, recommended, tied):
     setup = Setup("m", "vllm", False, "sh", Hardware("", 1, "H100", 8), {}, "", "a search", Targets(), [], 0)
     judge(record := Record(setup=setup, layouts=[layout("8EPD", 10), *others]))
-    assert (record.recommended, record.tied, "tie" in record.verdict) == (recommended, tied, bool(tied))
+    assert (record.recommended, record.tied, "ties" in record.verdict) == (recommended, tied, bool(tied))
 
 
 def test_a_fault_that_one_worker_has_too_counts_only_if_it_is_about_the_media():
