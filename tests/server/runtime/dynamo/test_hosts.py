@@ -31,7 +31,8 @@ class Site(ExitStack):
         super().__init__()
         self.model, self.hosts, self.programs = model, {}, {}
         self.head = self.enter_context(Host())
-        self.head.run("ip", "link", "add", "eth1", "up", "type", "bridge")
+        # With no address of its own, a bridge takes one from a port, and cutting that port would cut off the frontend.
+        self.head.run("ip", "link", "add", "eth1", "up", "address", "02:00:00:00:00:01", "type", "bridge")
         self.head.run("ip", "address", "add", f"{NETWORK}.1/24", "dev", "eth1")
         self.frontend = self._launch(self.head, "frontend")
 
@@ -148,7 +149,7 @@ def test_losing_the_only_worker_of_a_stage_is_an_error_until_it_is_back(site, re
         getattr(site, fault)(part)
     else:
         error = interrupted(site, new_talk(), lambda: getattr(site, fault)(part))[-1]["error"]
-        assert error["code"] == (504 if (part, fault) == ("prefill", "cut") else 503)
+        assert error["code"] == (504 if (part, fault) == ("prefill", "cut") else 503), error
     response = site.client.post(new_talk())
     assert response.status_code in ((404, 503) if part == "prefill" else (503,)), response.text
     if part == "encode":
@@ -203,16 +204,22 @@ def test_a_replica_takes_over_from_a_worker_that_is_killed(site, resumes, part):
         killed.extend(wait_until(lambda: [name for name in (part, replica) if site.metrics(name)[gauge]]))
         site.kill(*killed)
 
+    def one_prefill_worker_is_listed():
+        """Until a dead one's lease ends, the frontend tries it again every few seconds."""
+        return [each["component"] for each in site.head.http.get("/health").json()["instances"]].count("backend") == 1
+
     events = interrupted(site, talk, kill_the_busy_one)
     if part == "decode":
         assert text_of(events) == whole
     else:  # the prefill worker runs the request's pipeline, so that request ends with it
         assert events[-1]["error"]["code"] == 503
+        wait_until(one_prefill_worker_is_listed)
     resumes()
     if killed == [part]:
         site.start(part)
         site.programs[part].wait_for("is serving")
         site.kill(replica)
+        wait_until(lambda: part == "decode" or one_prefill_worker_is_listed())
         resumes()
 
 
