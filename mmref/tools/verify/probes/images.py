@@ -57,7 +57,7 @@ async def noise(s: Session) -> str:
         alike = sum(right.text == twin.text for right, twin in control.twins)
         raise Untestable(f"no logprobs, so texts are compared; {alike} of {len(control.twins)} twins matched")
     if s.baseline and s.same_setup and control.noise > max(SURELY_NOISY, NOISIER * s.baseline.noise):
-        worst = max(control.twins, key=lambda pair: found.size if (found := gap(*pair)) else 0)
+        worst = max(control.twins, key=lambda pair: apart.size if (apart := gap(*pair)) else 0)
         raise Failure(f"answers vary by {control.noise:.3f} nats, and one worker's by {s.baseline.noise:.3f}", *worst)
     return f"{control.noise:.3f} nats, so answers within {s.tolerance:.2f} count as the same"
 
