@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from mmref.cli._model import find_model
+from mmref.cli._progress import ProgressConsole
 from mmref.errors import UserError
 from mmref.tools.bench.report import BenchReport
 from mmref.tools.bench.show import figure
@@ -58,13 +59,8 @@ class Chooser:
         )
 
 
-class Progress(Console):
-    def on_broken_pipe(self) -> None:
-        self.quiet = True  # the sweep goes on, as after `2>&1 | head`
-
-
 def run_sweep(job: Sweep, chooser: Chooser, patterns: list[str], scripts: list[str], retry: bool, as_json: bool) -> int:
-    console = Progress(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
+    console = ProgressConsole(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
     job.candidates = _choose(job, chooser, patterns, scripts, console)
     _resume(job)
     waiting = [each for each in job.candidates if not job.is_done(each, retry)]

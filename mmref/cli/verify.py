@@ -40,6 +40,7 @@ def verify(
     from rich.console import Console
     from rich.live import Live
 
+    from mmref.cli._progress import ProgressConsole
     from mmref.tools.endpoint import connect
     from mmref.tools.verify import show
     from mmref.tools.verify.probes import select
@@ -55,11 +56,7 @@ def verify(
         raise UserError(f"--save {save}: there is no folder {save.parent}")
     drawn = secrets.randbelow(10**9) if seed is None else seed
 
-    class Errors(Console):
-        def on_broken_pipe(self) -> None:
-            self.quiet = True  # the run goes on without its progress, as after `2>&1 | head`
-
-    errors = Errors(stderr=True, highlight=False, markup=False, emoji=False)
+    errors = ProgressConsole(stderr=True, highlight=False, markup=False, emoji=False)
 
     async def trusted(source: str) -> BaselineAnswers:
         if not re.match(r"https?://|[\w.-]+:\d+(/|$)", source.strip(), re.IGNORECASE):

@@ -126,6 +126,11 @@ def video(
     return Part("video_url", {"url": data_url(file.getvalue(), f"video/{container}")}, label)
 
 
+def audio_link(inline: dict[str, str]) -> dict[str, str]:
+    """The content of an `audio_url` part, from that of an `input_audio` part."""
+    return {"url": f"data:audio/{inline.get('format')};base64,{inline['data']}"}
+
+
 def tune(notes: Sequence[float], rate: int) -> Samples:
     """Half a second of each frequency, with overtones. It is the same tune at any rate from 16 kHz up."""
     time = np.arange(rate // 2) / rate

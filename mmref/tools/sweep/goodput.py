@@ -9,6 +9,7 @@ from mmref.tools.bench.report import Run
 from mmref.tools.bench.run import MOST_STREAMS, Bench, Level
 from mmref.tools.bench.workload import Targets, TrafficRequest
 from mmref.tools.endpoint import Endpoint
+from mmref.tools.media import audio_link
 
 ATTAINMENT = 0.9  # a rate is sustained if this share of its requests meets the targets
 SATURATED = 1.15  # four times the streams must bring this much more throughput, or the layout is at its capacity
@@ -113,8 +114,6 @@ def _send_audio_by_url(request: TrafficRequest) -> None:
     for message in request.body.get("messages", ()):
         if isinstance(message.get("content"), list):
             message["content"] = [
-                {"type": "audio_url", "audio_url": {"url": f"data:audio/{audio.get('format')};base64,{audio['data']}"}}
-                if (audio := part.get("input_audio"))
-                else part
+                {"type": "audio_url", "audio_url": audio_link(audio)} if (audio := part.get("input_audio")) else part
                 for part in message["content"]
             ]

@@ -107,8 +107,7 @@ async def long_video(s: Session) -> str:
 
 def as_url(part: Part) -> Part:
     """The same audio in an `audio_url` part, which is the only kind that Dynamo's frontend passes on."""
-    audio = part["input_audio"]
-    return Part("audio_url", {"url": f"data:audio/{audio['format']};base64,{audio['data']}"}, f"{part.label}, as a URL")
+    return Part("audio_url", media.audio_link(part["input_audio"]), f"{part.label}, as a URL")
 
 
 async def audio(s: Session) -> str:
